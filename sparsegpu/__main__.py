@@ -1,0 +1,5 @@
+import sys
+
+from sparsegpu.cli import main
+
+sys.exit(main())

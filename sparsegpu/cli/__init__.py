@@ -1,0 +1,34 @@
+"""The `sparsegpu` command."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+
+from sparsegpu.cli.info import info
+from sparsegpu.cli.multiply import multiply
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="sparsegpu", description="Sparse x dense products on NVIDIA GPUs.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "multiply a sparse matrix (.mtx, .mtx.gz, .mtx.bz2, .npz) and a dense one (.npy), in either order"
+    product = commands.add_parser("multiply", help=summary, description=summary)
+    product.add_argument("left", metavar="LEFT")
+    product.add_argument("right", metavar="RIGHT")
+    product.add_argument("-o", "--output", metavar="OUT.npy", required=True, help="where to write the product")
+    commands.add_parser("info", help="show the devices, the versions and the kernel cache")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    with warnings.catch_warnings(record=True) as caught:  # held back, so that a failure is one line
+        try:
+            print(info() if options.command == "info" else multiply(options.left, options.right, options.output))
+        except (ValueError, TypeError, RuntimeError, MemoryError, OSError) as error:
+            print("sparsegpu: error:", *(str(error).split() or [type(error).__name__]), file=sys.stderr)
+            return 1
+    for warning in caught:
+        print(f"sparsegpu: warning: {warning.message}", file=sys.stderr)
+    return 0

@@ -1,0 +1,34 @@
+"""`sparsegpu info`."""
+
+import platform
+import warnings
+
+import numpy as np
+import scipy
+
+import sparsegpu
+from sparsegpu.runtime import compiler, devices
+from sparsegpu.runtime.driver import cupy
+
+
+def info() -> str:
+    with warnings.catch_warnings(action="ignore"):  # the reason for using the CPU is listed below
+        default = devices.device_name(devices.resolve(None))
+    lines = {
+        "sparsegpu": sparsegpu.__version__,
+        "Python": platform.python_version(),
+        "NumPy": np.__version__,
+        "SciPy": scipy.__version__,
+        "default device": default,
+    }
+    if reason := devices.why_no_gpu():
+        lines["GPU"] = f"none: {reason}"
+    else:
+        for device in range(cupy.cuda.runtime.getDeviceCount()):
+            card = devices.hardware(device)
+            lines[devices.device_name(device)] = f"{card.name}, sm_{card.architecture}"
+        driver = cupy.cuda.runtime.driverGetVersion()
+        lines["CUDA driver"] = f"{driver // 1000}.{driver % 1000 // 10}"
+        lines["NVRTC"] = compiler.nvrtc_version()
+        lines["kernel cache"] = str(compiler.cache_directory())
+    return "\n".join(f"{name + ':':16}{value}" for name, value in lines.items())

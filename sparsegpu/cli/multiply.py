@@ -1,0 +1,49 @@
+"""`sparsegpu multiply`."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparsegpu import load
+from sparsegpu.sparse.files import unreadable
+from sparsegpu.sparse.matrix import dense_times_sparse, sparse_times_dense
+
+
+def multiply(left: str, right: str, output: str) -> str:
+    """Write the product of two files, and return a line that describes it."""
+    left_is_dense, right_is_dense = (name.lower().endswith(".npy") for name in (left, right))
+    if left_is_dense == right_is_dense:
+        raise ValueError(f"exactly one of {left} and {right} must be a dense .npy file")
+    if left_is_dense:
+        dense, matrix = _load_dense(left), load(right)
+        result = dense_times_sparse(dense, matrix, left, right).compute()
+    else:
+        dense, matrix = _load_dense(right), load(left)
+        result = sparse_times_dense(matrix, dense, left, right).compute()
+    _save(result, output)
+    return f"{output}: shape {result.shape}, {result.dtype}, computed on {matrix.device}"
+
+
+def _load_dense(name: str) -> Any:
+    try:
+        with open(name, "rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except Exception as error:  # a damaged header can fail anywhere in Python's parser
+        raise unreadable(name, error) from error
+
+
+def _save(result: Any, name: str) -> None:
+    """The file appears whole or not at all."""
+    path = Path(name).resolve()
+    if path.exists() and not path.is_file():
+        raise ValueError(f"can't write {name}: it is not a regular file")
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, "draft.npy")
+            np.save(draft, result)
+            os.replace(draft, path)
+    except OSError as error:
+        raise ValueError(f"can't write {name}: {error.strerror or error}") from error

@@ -1,0 +1,1 @@
+"""Dense work around the sparse product: changes of layout, type and device."""

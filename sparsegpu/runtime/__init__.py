@@ -1,0 +1,1 @@
+"""Foreign arrays, devices and streams, compiling, and NVIDIA's libraries."""

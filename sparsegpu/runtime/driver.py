@@ -1,0 +1,30 @@
+"""The GPU packages, imported at first use so that the CPU device needs none of them."""
+
+import importlib
+from typing import Any
+
+
+class Deferred:
+    """A module that is imported when one of its names is first needed."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # tools that inspect a module's globals must not start an import
+            raise AttributeError(name)
+        value = getattr(importlib.import_module(self._module), name)
+        setattr(self, name, value)
+        return value
+
+
+cupy = Deferred("cupy")
+cuda = Deferred("cuda.bindings.driver")
+
+
+def checked(reply: tuple[Any, ...]) -> Any:
+    """The value in a reply of the CUDA driver. A failure is raised with the driver's own words."""
+    status = reply[0]
+    if status:
+        raise RuntimeError(f"CUDA failed with {status.name}: {cuda.cuGetErrorString(status)[1].decode()}")
+    return reply[-1]

@@ -1,0 +1,49 @@
+"""Loads and launches kernels. Each takes one struct, which its caller packs into bytes."""
+
+import ctypes
+import functools
+
+from sparsegpu.runtime import compiler, dtypes
+from sparsegpu.runtime.compiler import Instance
+from sparsegpu.runtime.devices import hardware
+from sparsegpu.runtime.driver import checked, cuda
+from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.queues import Queue
+
+WARP = 32
+BLOCK = 256  # kBlock in numbers.cuh
+_MOST_BLOCKS = 1 << 20  # for kernels that loop over their items
+
+Grid = tuple[int, int, int]
+
+
+def template(name: str, *arguments: DType | int | str) -> str:
+    """C++ for a template with these types, integers and flags."""
+    texts = (dtypes.cuda_name(argument) if hasattr(argument, "itemsize") else str(argument) for argument in arguments)
+    return f"{name}<{', '.join(texts)}>".replace("True", "true").replace("False", "false")
+
+
+def grid_for(count: int, per_block: int = BLOCK) -> Grid:
+    return max(1, min(-(-count // per_block), _MOST_BLOCKS)), 1, 1
+
+
+class Kernel:
+    def __init__(self, instance: Instance, device: int) -> None:
+        binary = compiler.build(instance, hardware(device).architecture)
+        self._name = instance.expression
+        self._module = checked(cuda.cuModuleLoadData(binary.cubin))
+        self._function = checked(cuda.cuModuleGetFunction(self._module, binary.symbol))
+        self._argument_bytes = checked(cuda.cuFuncGetParamInfo(self._function, 0))
+
+    def launch(self, queue: Queue, grid: Grid, arguments: bytes, shared_bytes: int = 0) -> None:
+        if len(arguments) != self._argument_bytes:
+            raise RuntimeError(f"{self._name} takes {self._argument_bytes} bytes, not {len(arguments)}")
+        pointer = ctypes.c_char_p(arguments)
+        table = ctypes.addressof(pointer)
+        checked(cuda.cuLaunchKernel(self._function, *grid, BLOCK, 1, 1, shared_bytes, queue.stream, table, 0))
+
+
+@functools.cache
+def load(instance: Instance, device: int) -> Kernel:
+    """Call inside a queue. Kernels are never unloaded, since a captured graph may hold any of them."""
+    return Kernel(instance, device)

@@ -1,0 +1,220 @@
+"""What we need from each array library: a view of its arrays, its stream, and new memory."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.devices import HOST, device_holding
+from sparsegpu.runtime.driver import Deferred, checked, cuda, cupy
+from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.views import Shape, View, c_strides
+
+jax = Deferred("jax")
+gpuarray = Deferred("pycuda.gpuarray")
+pycuda_driver = Deferred("pycuda.driver")
+
+
+class Library:
+    """NumPy, and the defaults for the other libraries."""
+
+    name = "NumPy"
+    mutable = True  # whether its arrays may be written to
+    has_streams = True  # if not, a call must finish before the library sees its arrays again
+
+    def view(self, array: Any, argument: str) -> View:
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"{argument} is a masked array, whose mask would be ignored; fill it first")
+        array = np.asarray(array)
+        dtype = dtypes.supported(array.dtype, argument)
+        return View(array.ctypes.data, array.shape, array.strides, dtype, HOST, array, self)
+
+    def why_not_writable(self, array: Any) -> str | None:
+        if not isinstance(array, np.ndarray):
+            return f"a {type(array).__name__}"
+        return None if array.flags.writeable else "read-only"
+
+    def empty(self, like: View, shape: Shape, dtype: DType, order: Any) -> Any:
+        """A new array on the device of `like`, which is current if it is a GPU."""
+        return np.empty(shape, dtype, order)
+
+    def written(self, array: Any, like: View) -> Any:
+        """What the user gets, once `array` holds a result."""
+        return array
+
+    def stream(self, device: int) -> int:
+        return int(cupy.cuda.get_current_stream(device).ptr)
+
+    def allocate(self, size: int, device: int) -> tuple[int, Any]:
+        """Workspace for the current stream: its address, and the object that keeps it."""
+        memory = cupy.cuda.alloc(size)
+        return memory.ptr, memory
+
+
+class CuPy(Library):
+    name = "CuPy"
+
+    def view(self, array: Any, argument: str) -> View:
+        memory, dtype = array.data, dtypes.supported(array.dtype, argument)
+        if not array.dtype.isnative:
+            raise TypeError(f"{argument} must be in native byte order, not {array.dtype.str}")
+        return View(memory.ptr, array.shape, array.strides, dtype, memory.device_id, array, self)
+
+    def why_not_writable(self, array: Any) -> str | None:
+        return None
+
+    def empty(self, like: View, shape: Shape, dtype: DType, order: Any) -> Any:
+        return cupy.ndarray(shape, dtype, order=order)
+
+
+class PyTorch(Library):
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self.torch = sys.modules["torch"]
+
+    def refuse_gradients(self, tensor: Any, argument: str) -> None:
+        backward = tensor.requires_grad and self.torch.is_grad_enabled()
+        if backward or self.torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+            raise ValueError(
+                f"{argument} requires a gradient, which sparsegpu would not compute; "
+                "detach it, or call under torch.no_grad()"
+            )
+
+    def view(self, array: Any, argument: str) -> View:
+        if array.layout is not self.torch.strided:
+            raise TypeError(f"{argument} must be dense, but its layout is {array.layout}")
+        self.refuse_gradients(array, argument)
+        dtype = dtypes.supported(array.dtype, argument)
+        if array.is_conj() or array.is_neg():
+            array = array.resolve_conj().resolve_neg()
+        if array.is_cuda:
+            strides = tuple([dtype.itemsize * stride for stride in array.stride()])
+            return View(array.data_ptr(), tuple(array.shape), strides, dtype, array.get_device(), array, self)
+        if not array.is_cpu:
+            raise ValueError(f"{argument} must be on the CPU or a CUDA device, not on {array.device}")
+        bits = array.detach().view(self.torch.int16) if dtype.name == "bfloat16" else array.detach()
+        return super().view(bits.numpy().view(dtype), argument)
+
+    def why_not_writable(self, array: Any) -> str | None:
+        return "a lazily conjugated or negated view" if array.is_conj() or array.is_neg() else None
+
+    def empty(self, like: View, shape: Shape, dtype: DType, order: Any) -> Any:
+        strides = c_strides(shape, 1) if order == "C" else c_strides(shape[::-1], 1)[::-1]
+        device = "cpu" if like.device == HOST else like.device
+        return self.torch.empty_strided(shape, strides, dtype=getattr(self.torch, dtype.name), device=device)
+
+    def written(self, array: Any, like: View) -> Any:
+        self.torch.autograd.graph.increment_version(array)  # or a backward pass would miss the change
+        return array
+
+    def stream(self, device: int) -> int:
+        return int(self.torch.cuda.current_stream(device).cuda_stream)
+
+    def allocate(self, size: int, device: int) -> tuple[int, Any]:
+        memory = self.torch.empty(size, dtype=self.torch.uint8, device=device)
+        return memory.data_ptr(), memory
+
+
+class Jax(Library):
+    """JAX does not show its stream, so we wait for its arrays, and for our work on them."""
+
+    name = "JAX"
+    mutable = False
+    has_streams = False
+
+    def view(self, array: Any, argument: str) -> View:
+        if isinstance(array, np.ndarray):  # a host result that is still being made
+            return super().view(array, argument)
+        if isinstance(array, jax.core.Tracer):
+            raise TypeError(f"{argument} is being traced by JAX; sparsegpu takes only concrete arrays")
+        if len(array.devices()) != 1:
+            raise ValueError(f"{argument} must be on one device, but is on {len(array.devices())}")
+        (device,) = array.devices()
+        if device.platform == "cpu":
+            return super().view(array, argument)
+        dtype = dtypes.supported(array.dtype, argument)
+        axes = array.block_until_ready().format.layout.major_to_minor
+        stored = c_strides(tuple(array.shape[axis] for axis in axes), dtype.itemsize)
+        strides = tuple(stored[axes.index(axis)] for axis in range(array.ndim))
+        pointer = array.unsafe_buffer_pointer()
+        return View(pointer, array.shape, strides, dtype, device.local_hardware_id, array, self)
+
+    def why_not_writable(self, array: Any) -> str | None:
+        return "a JAX array, which is immutable"
+
+    def empty(self, like: View, shape: Shape, dtype: DType, order: Any) -> Any:
+        if like.device == HOST:
+            return np.empty(shape, dtype)
+        with jax.enable_x64(True):  # or JAX would narrow a 64-bit result
+            return jax.numpy.zeros(shape, dtype, device=like.owner.device)
+
+    def written(self, array: Any, like: View) -> Any:
+        if like.device != HOST:
+            return array
+        with jax.enable_x64(True):
+            return jax.device_put(array, jax.devices("cpu")[0])
+
+
+class PyCuda(CuPy):
+    name = "PyCUDA"
+
+    def view(self, array: Any, argument: str) -> View:
+        dtype = dtypes.supported(array.dtype, argument)
+        if not array.dtype.isnative:
+            raise TypeError(f"{argument} must be in native byte order, not {array.dtype.str}")
+        pointer = int(array.gpudata) if array.size else 0
+        device = device_holding(pointer, argument) if pointer else int(checked(cuda.cuCtxGetDevice()))
+        return View(pointer, array.shape, array.strides, dtype, device, array, self)
+
+    def empty(self, like: View, shape: Shape, dtype: DType, order: Any) -> Any:
+        # PyCUDA frees memory in the context that it believes is current, so it must be allocated there.
+        checked(cuda.cuCtxPushCurrent(pycuda_driver.Context.get_current().handle))
+        try:
+            return gpuarray.GPUArray(shape, dtype, like.owner.allocator, order=order)
+        finally:
+            cuda.cuCtxPopCurrent()
+
+    def stream(self, device: int) -> int:
+        return 0
+
+
+NUMPY, CUPY = Library(), CuPy()
+_KINDS = (
+    ("cupy", "ndarray", lambda: CUPY),
+    ("torch", "Tensor", PyTorch),
+    ("jax", "Array", Jax),
+    ("pycuda.gpuarray", "GPUArray", PyCuda),
+)
+_by_type: dict[type, Library] = dict.fromkeys((np.ndarray, list, tuple), NUMPY)
+
+
+def library_of(array: object) -> Library | None:
+    """A library that has not been imported can't have made `array`, so none is imported here."""
+    if library := _by_type.get(type(array)):
+        return library
+    if isinstance(array, np.ndarray):
+        return NUMPY
+    for module, kind, make in _KINDS:
+        if isinstance(array, getattr(sys.modules.get(module), kind, ())):
+            return _by_type.setdefault(type(array), make())
+    return None
+
+
+def as_view(array: object, argument: str) -> View:
+    library = library_of(array)
+    if library is None:
+        raise TypeError(
+            f"{argument} must be a dense NumPy, CuPy, PyTorch, JAX or PyCUDA array, not {type(array).__name__}"
+        )
+    return library.view(array, argument)
+
+
+def as_output(array: object, argument: str) -> View:
+    view = as_view(array, argument)
+    if reason := view.library.why_not_writable(array):
+        raise ValueError(f"{argument} must be a writable array, but it is {reason}")
+    if view.overlaps_itself():
+        raise ValueError(f"{argument} overlaps itself: its shape is {view.shape} and its strides {view.strides}")
+    return view

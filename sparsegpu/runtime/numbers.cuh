@@ -1,0 +1,123 @@
+// Element types, conversions and moves between lanes. No CUDA header is needed, so compiling is quick.
+#pragma once
+
+constexpr int kWarp = 32;
+constexpr int kBlock = 256;  // threads in every block; BLOCK in kernels.py
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+using int64 = long long;
+using uint64 = unsigned long long;
+
+struct Half {
+  unsigned short bits;
+};
+struct BFloat16 {
+  unsigned short bits;
+};
+
+template <class Real>
+struct alignas(2 * sizeof(Real)) Complex {
+  Real re, im;
+
+  __device__ Complex operator+(Complex b) const { return {re + b.re, im + b.im}; }
+  __device__ Complex operator*(Complex b) const { return {re * b.re - im * b.im, re * b.im + im * b.re}; }
+};
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+template <class T>
+constexpr bool kIsComplex = kSame<T, Complex<float>> || kSame<T, Complex<double>>;
+template <class T>
+constexpr bool kIs16BitFloat = kSame<T, Half> || kSame<T, BFloat16>;
+
+// Consecutive elements that move in as few instructions as their size allows.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
+  T at[kCount];
+};
+
+// A kernel argument with room for a number of any type.
+struct Scalar {
+  uint64 words[2];
+
+  template <class T>
+  __device__ T as() const {
+    T value;
+    memcpy(&value, words, sizeof(T));
+    return value;
+  }
+};
+
+template <class To, class From>
+__device__ To convert(From x) {
+  if constexpr (kSame<To, From>) {
+    return x;
+  } else if constexpr (kSame<From, Half>) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return convert<To>(wide);
+  } else if constexpr (kSame<From, BFloat16>) {
+    return convert<To>(__uint_as_float(unsigned(x.bits) << 16));
+  } else if constexpr (kIsComplex<To>) {
+    using Real = decltype(To::re);
+    if constexpr (kIsComplex<From>) {
+      return {Real(x.re), Real(x.im)};
+    } else {
+      return {Real(x), Real(0)};
+    }
+  } else if constexpr (kSame<To, Half>) {
+    Half narrow;
+    if constexpr (kSame<From, double>) {
+      asm("cvt.rn.f16.f64 %0, %1;" : "=h"(narrow.bits) : "d"(x));
+    } else {
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(float(x)));
+    }
+    return narrow;
+  } else if constexpr (kSame<To, BFloat16>) {
+    const float wide = x;
+    const unsigned bits = __float_as_uint(wide);
+    const unsigned to_nearest_even = 0x7fffu + (bits >> 16 & 1);
+    return {static_cast<unsigned short>(wide != wide ? 0x7fffu : (bits + to_nearest_even) >> 16)};
+  } else {
+    return To(x);
+  }
+}
+
+// value + beta * old, computed in Blend.
+template <class Blend, class Out, class Value>
+__device__ Out blend(Value value, Scalar beta, Out old) {
+  return convert<Out>(Blend(convert<Blend>(value) + beta.as<Blend>() * convert<Blend>(old)));
+}
+
+// Applies `move`, a shuffle of one 32-bit word, to each word of `value`.
+template <class T, class Move>
+__device__ T shuffle_words(T value, Move move) {
+  unsigned words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (unsigned& word : words) word = move(word);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+// The value held by lane `source` of this lane's group of kWidth.
+template <int kWidth, class T>
+__device__ T from_lane(T value, int source) {
+  if constexpr (kWidth == 1) {
+    return value;
+  } else {
+    return shuffle_words(value, [=](unsigned word) { return __shfl_sync(kAllLanes, word, source, kWidth); });
+  }
+}
+
+template <class T>
+__device__ T from_partner(T value, int distance) {
+  return shuffle_words(value, [=](unsigned word) { return __shfl_xor_sync(kAllLanes, word, distance); });
+}
+
+// For kernels whose threads take turns over a list.
+__device__ inline int64 first_turn() { return int64(blockIdx.x) * kBlock + threadIdx.x; }
+__device__ inline int64 turn_length() { return int64(gridDim.x) * kBlock; }

@@ -1,0 +1,200 @@
+"""Where one call's GPU work goes, and how long its memory must stay."""
+
+import contextlib
+import math
+import sys
+import threading
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from sparsegpu.runtime.devices import HOST, primary_context
+from sparsegpu.runtime.driver import checked, cuda, cupy
+from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.libraries import CUPY, Library, PyTorch
+from sparsegpu.runtime.views import Shape, View, c_strides
+
+_PER_THREAD_STREAM = 2  # one handle, but another stream in each thread
+_MOST_PENDING_STREAMS = 64
+
+Lane = tuple[int, int]  # a context, and a stream in it
+
+
+def stream_key(stream: int) -> Hashable:
+    return (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
+
+
+class Lasting:
+    """An owner of GPU memory that outlives a call.
+
+    A pool hands freed memory straight to the stream it was allocated on, which is safe only against work
+    on that stream. So this object, as it dies, waits for its last use on every other stream.
+    """
+
+    def __init__(self, device: int, library: Library = CUPY) -> None:
+        self.pending: dict[Hashable, Any] = {}
+        self.device = device
+        self.home = None if device == HOST else stream_key(library.stream(device))
+
+    def wait(self) -> None:
+        # Waiting on an event would spoil a graph capture in progress, unless this thread says otherwise.
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _, mode = cuda.cuThreadExchangeStreamCaptureMode(relaxed)
+        with contextlib.suppress(KeyError):  # another thread may take the last one
+            while True:
+                _, event = self.pending.popitem()
+                cuda.cuEventSynchronize(event.ptr)
+        if mode is not None:
+            cuda.cuThreadExchangeStreamCaptureMode(mode)
+
+    def __del__(self) -> None:
+        if self.pending and not sys.is_finalizing():
+            self.wait()
+
+
+class Queue:
+    """A context manager for one call on one GPU. The caller's device and context come back on exit.
+
+    Work goes on the current stream of `library`, in the GPU's primary context. It is ordered, by events,
+    after and before the work on the current streams of `others`, and on a context of the caller's own.
+    """
+
+    def __init__(self, device: int, library: Library = CUPY, *others: Library) -> None:
+        self.device, self.library = device, library
+        self.held: list[object] = []  # all that the work needs alive
+        self._libraries = (library, *others)
+        self._used: list[Lasting] = []
+        self._followers: set[Lane] | None = None
+        self._cupy_stream: Any = None
+        self._primary = primary_context(device)
+
+    def __enter__(self) -> "Queue":
+        caller = int(checked(cuda.cuCtxGetCurrent()))
+        self._pushed = caller != self._primary
+        self.stream = self.library.stream(self.device)
+        if self._pushed or len(self._libraries) > 1:
+            self._find_followers(caller)
+        if self._pushed:
+            checked(cuda.cuCtxPushCurrent(self._primary))
+        try:
+            if self._followers and self.is_capturing():
+                self._followers = None
+            for follower in self._followers or ():
+                _order(follower, (self._primary, self.stream))
+            if (self._pushed or self.library is not CUPY) and not isinstance(self.library, PyTorch):
+                self._share_stream_with_cupy()
+        except BaseException:
+            self._restore()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._used:
+                self._record_uses()
+            for follower in self._followers or ():
+                _order((self._primary, self.stream), follower)
+            for library in self._libraries:
+                if not library.has_streams:
+                    self.synchronize()
+        finally:
+            self._restore()
+
+    def _restore(self) -> None:
+        if self._cupy_stream is not None:
+            self._cupy_stream.__exit__(None, None, None)
+            self._cupy_stream = None
+        if self._pushed:
+            cuda.cuCtxPopCurrent()
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream
+
+    def _find_followers(self, caller: int) -> None:
+        foreign = self._pushed and caller and int(checked(cuda.cuCtxGetDevice())) == self.device
+
+        def lane(stream: int) -> Lane:
+            return int(checked(cuda.cuStreamGetCtx(stream))) if foreign else self._primary, stream
+
+        if lane(self.stream)[0] != self._primary:
+            self.stream = 0
+        lanes = {lane(library.stream(self.device)) for library in self._libraries}
+        self._followers = lanes - {(self._primary, self.stream)}
+
+    def _share_stream_with_cupy(self) -> None:
+        """CuPy's pool lends memory to CuPy's current stream, so that must be ours."""
+        if CUPY.stream(self.device) != self.stream:
+            self._cupy_stream = cupy.cuda.Stream.from_external(self) if self.stream else cupy.cuda.Stream.null
+            self._cupy_stream.__enter__()
+
+    def _record_uses(self) -> None:
+        key, event = stream_key(self.stream), None
+        for owner in self._used:
+            if owner.home != key and (event or not self.is_capturing()):
+                if event is None:
+                    event = cupy.cuda.Event(disable_timing=True)
+                    checked(cuda.cuEventRecord(event.ptr, self.stream))
+                if len(owner.pending) >= _MOST_PENDING_STREAMS:
+                    owner.wait()
+                owner.pending[key] = event
+
+    def uses(self, *owners: Lasting) -> None:
+        self._used += owners
+        self.held += owners
+
+    def is_capturing(self) -> bool:
+        return self.stream != 0 and bool(checked(cuda.cuStreamIsCapturing(self.stream)))
+
+    def refuse_capture(self, reason: str) -> None:
+        if self.is_capturing():
+            raise RuntimeError(f"this call can't be captured in a CUDA graph: {reason}")
+
+    def synchronize(self) -> None:
+        checked(cuda.cuStreamSynchronize(self.stream))
+
+    def allocate(self, size: int) -> int:
+        """The address of workspace that lasts for this call."""
+        pointer, memory = self.library.allocate(size, self.device)
+        self.held.append(memory)
+        return pointer
+
+    def zeroed(self, size: int) -> int:
+        pointer = self.allocate(size)
+        checked(cuda.cuMemsetD8Async(pointer, 0, size, self.stream))
+        return pointer
+
+    def scratch(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> View:
+        """A compact array that lasts for this call, in C order unless `strides` say otherwise."""
+        pointer = self.allocate(math.prod(shape) * dtype.itemsize)
+        strides = strides or c_strides(shape, dtype.itemsize)
+        return View(pointer, shape, strides, dtype, self.device, self.held[-1])
+
+
+def queue_for(device: int, *views: View) -> Queue:
+    """A queue on CuPy's stream, for work that reads or writes `views`."""
+    return Queue(device, CUPY, *{view.library for view in views if view.device == device} - {CUPY, None})
+
+
+def on_device(device: int, *views: View) -> contextlib.AbstractContextManager[object]:
+    """For code written against the array namespace, which runs on either kind of device."""
+    return contextlib.nullcontext() if device == HOST else queue_for(device, *views)
+
+
+@contextlib.contextmanager
+def _current(context: int) -> Iterator[None]:
+    checked(cuda.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        cuda.cuCtxPopCurrent()
+
+
+def _order(first: Lane, then: Lane) -> None:
+    """Make later work in `then` wait for the work now in `first`, without blocking the host."""
+    with _current(first[0]):
+        event = checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        try:
+            checked(cuda.cuEventRecord(event, first[1]))
+            with _current(then[0]):
+                checked(cuda.cuStreamWaitEvent(then[1], event, 0))
+        finally:
+            cuda.cuEventDestroy(event)

@@ -1,0 +1,122 @@
+"""One description of a dense array, whichever library owns it."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparsegpu.runtime.devices import HOST
+from sparsegpu.runtime.dtypes import DType
+
+Shape = tuple[int, ...]
+
+
+@dataclass(slots=True)
+class View:
+    pointer: int
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: DType
+    device: int
+    owner: Any  # keeps the memory alive; on the host, a NumPy array laid out as this view is
+    library: Any = None  # the `Library` of an array that a user gave
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> "View":
+        return self.permuted(tuple(reversed(range(len(self.shape)))))
+
+    def permuted(self, axes: Shape) -> "View":
+        return View(
+            self.pointer,
+            tuple([self.shape[axis] for axis in axes]),
+            tuple([self.strides[axis] for axis in axes]),
+            self.dtype,
+            self.device,
+            self.owner.transpose(axes) if self.device == HOST else self.owner,
+            self.library,
+        )
+
+    def leading(self, axis: int) -> "View":
+        """With `axis` moved to the front."""
+        if axis == 0:
+            return self
+        return self.permuted((axis, *range(axis), *range(axis + 1, len(self.shape))))
+
+    def is_aligned(self) -> bool:
+        """Whether every element lies at a multiple of its size, as a GPU load needs."""
+        steps = (stride for extent, stride in zip(self.shape, self.strides, strict=True) if extent > 1)
+        return math.gcd(self.pointer, *steps) % self.dtype.itemsize == 0
+
+    def is_c_contiguous(self) -> bool:
+        return _is_c_contiguous(self.shape, self.strides, self.dtype.itemsize)
+
+    def is_compact(self) -> bool:
+        """Whether the elements fill their span, in C order or any other order of the axes."""
+        by_stride = sorted(range(len(self.shape)), key=self.strides.__getitem__, reverse=True)
+        return self.permuted(tuple(by_stride)).is_c_contiguous()
+
+    def span(self) -> tuple[int, int]:
+        """The address of the lowest byte, and the one after the highest."""
+        low, high = _reach(self.shape, self.strides, self.dtype.itemsize)
+        return self.pointer + low, self.pointer + high
+
+    def may_overlap(self, other: "View") -> bool:
+        (low, high), (other_low, other_high) = self.span(), other.span()
+        return low < other_high and other_low < high
+
+    def overlaps_itself(self) -> bool:
+        return _overlaps_itself(self.shape, self.strides, self.dtype.itemsize)
+
+    def as_matrix(self) -> "View | None":
+        """With all axes after the first merged into one, if their strides allow it. For GPU views."""
+        axes = [axis for axis in zip(self.shape[1:], self.strides[1:], strict=True) if axis[0] != 1]
+        width, step = 1, axes[-1][1] if axes else self.dtype.itemsize
+        for extent, stride in reversed(axes):
+            if stride != width * step:
+                return None
+            width *= extent
+        strides = self.strides[0] if self.shape[0] > 1 else width * self.dtype.itemsize, step
+        return View(self.pointer, (self.shape[0], width), strides, self.dtype, self.device, self.owner)
+
+
+@functools.lru_cache(maxsize=1024)
+def c_strides(shape: Shape, itemsize: int) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_c_contiguous(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    axes = zip(shape, strides, c_strides(shape, itemsize), strict=True)
+    return 0 in shape or all(extent == 1 or stride == packed for extent, stride, packed in axes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    if 0 in shape:
+        return 0, 0
+    ends = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + itemsize
+
+
+@functools.lru_cache(maxsize=1024)
+def _overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    if 0 in shape:
+        return False
+    axes = sorted((abs(stride), extent) for extent, stride in zip(shape, strides, strict=True) if extent > 1)
+    span, nested = itemsize, True
+    for stride, extent in axes:
+        nested &= stride >= span
+        span += stride * (extent - 1)
+    if nested or span < itemsize * math.prod(shape):
+        return not nested
+    # Axes that interleave may still miss each other; only listing the elements tells.
+    offsets = np.zeros(1, np.int64)
+    for stride, extent in axes:
+        offsets = np.add.outer(offsets, stride * np.arange(extent)).ravel()
+    return bool((np.diff(np.sort(offsets)) < itemsize).any())

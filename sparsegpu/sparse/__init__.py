@@ -1,0 +1,1 @@
+"""The matrix, the product, and the choice of kernel."""

@@ -1,0 +1,62 @@
+"""Puts a product's plan into words."""
+
+from collections.abc import Iterator
+
+from sparsegpu.runtime.devices import HOST, device_name, hardware
+from sparsegpu.runtime.kernels import BLOCK
+from sparsegpu.runtime.views import View, c_strides
+from sparsegpu.sparse.formats.gather import Gather
+from sparsegpu.sparse.product import Product
+from sparsegpu.sparse.route import route_for
+from sparsegpu.sparse.row_lengths import RowLengths
+
+
+def describe(product: Product) -> str:
+    storage = product.storage
+    lines = [f"Result: shape {product.shape}, {product.dtype}, computed on {device_name(storage.device)}."]
+    if storage.device == HOST:
+        lines.append("Kernel: SciPy's product, since the matrix is on the CPU.")
+    elif 0 in product.shape or not storage.pattern.nnz:
+        lines.append("Kernel: none but a fill with zeros, since there is nothing to multiply.")
+    else:
+        lines += _on_gpu(product)
+    return "\n".join(lines)
+
+
+def _on_gpu(product: Product) -> Iterator[str]:
+    storage, dense, dtype = product.storage, product.dense, product.dtype
+    yield f"GPU: {hardware(storage.device).name}."
+    if dense.device == HOST:
+        yield "Copy: the dense operand goes to the GPU and the result comes back, since it is on the host."
+        strides = dense.strides if dense.is_compact() else dense.owner.copy(order="K").strides
+        dense = View(0, dense.shape, strides, dense.dtype, storage.device, None)
+    if product.transposed:
+        yield "Matrix: its transpose is used, as a second CSR that is built once and cached."
+        if storage.writers:
+            yield "Copy: its values are reordered at each call, since they may be written from outside."
+    out = View(0, product.shape, c_strides(product.shape, dtype.itemsize), dtype, storage.device, None)
+    with storage.queue() as queue:
+        pattern = storage.pattern_for(product.transposed, queue)
+        operands = dense.leading(product.axis), out.leading(product.axis)
+        route = route_for(queue, pattern, storage.dtype, *operands, overlaps=False, blends=False)
+    if route.why_pack:
+        yield f"Copy: the dense operand is transposed or packed into a temporary, since {route.why_pack}."
+    yield from _gather(route.gather, pattern.lengths)
+    if route.why_stage:
+        yield f"Copy: the result is transposed out of a temporary, since {route.why_stage}."
+    if not route.why_pack and not route.why_stage:
+        yield "No change of layout is needed."
+
+
+def _gather(gather: Gather, lengths: RowLengths) -> Iterator[str]:
+    settings = gather.settings
+    yield (
+        f"Kernel: gather, in slabs of {settings.slab} columns. "
+        f"{settings.column_lanes} lanes share a dense row, and load {settings.vector} columns at a time."
+    )
+    order = "differ, so they are taken by length" if settings.listed else "are alike, so they are taken in order"
+    yield f"  Rows have {lengths.mean:.1f} entries on average and {lengths.longest} at most. They {order}:"
+    for tier in gather.tiers:
+        split = ", split over blocks and added by a second kernel" if tier.team > BLOCK else ""
+        yield f"    {tier.rows} rows with {tier.team} lanes each{split}"
+    yield f"  Workspace for partial sums: {gather.workspace_bytes} bytes."

@@ -1,0 +1,115 @@
+"""The load-balanced gather over plain CSR, prepared for one layout of its operands."""
+
+import functools
+import math
+import struct
+from typing import NamedTuple
+
+from sparsegpu.runtime import dtypes, kernels
+from sparsegpu.runtime.compiler import Instance
+from sparsegpu.runtime.devices import hardware
+from sparsegpu.runtime.dtypes import DType, Scalar
+from sparsegpu.runtime.kernels import BLOCK, WARP, template
+from sparsegpu.runtime.queues import Queue
+from sparsegpu.runtime.views import View
+from sparsegpu.sparse.formats.gather_settings import GatherSettings, Problem, Tier, choose_settings, tiers_for
+from sparsegpu.sparse.formats.row_order import row_order_of
+from sparsegpu.sparse.pattern import Pattern, index_type
+from sparsegpu.sparse.row_lengths import OCTAVES
+
+LOAD_BYTES = 16  # the widest load
+_SUM_BYTES = 32  # the most that one load's sums may take, or registers run out
+_MOST_GRID_ROWS = 65535
+
+# GatherArguments in gather.cuh: what changes with each call, what does not, and a tier.
+_CALL = struct.Struct("4Q16s16s2i")
+_LAYOUT = struct.Struct("3Q4q2i")
+_TIER = struct.Struct("2Iq")
+
+
+class GatherTypes(NamedTuple):
+    value: DType
+    operand: DType
+    result: DType
+    sum: DType
+    out: DType
+    blend: DType
+    column: DType
+    offset: DType
+    extent: DType
+
+
+def gather_types(value: DType, operand: DType, out: DType, *index_types: DType) -> GatherTypes:
+    result = dtypes.product_type(value, operand)
+    sums, blend = dtypes.sum_type(result), dtypes.blend_type(result, out)
+    return GatherTypes(value, operand, result, sums, out, blend, *index_types)
+
+
+@functools.lru_cache(maxsize=1024)
+def instance(kernel: str, types: GatherTypes, s: GatherSettings) -> Instance:
+    shape = template(
+        "GatherShape", s.column_lanes, s.vector, s.loads, s.depth, s.listed, s.prefetch, s.hint, s.min_blocks
+    )
+    return Instance("sparse/formats/gather.cuh", template(kernel, template("GatherTypes", *types), shape))
+
+
+def widest_load(dense: View, sum_type: DType) -> int:
+    """In columns. A load must be aligned in every row, and must not run past the last column."""
+    size = dense.dtype.itemsize
+    aligned = math.gcd(LOAD_BYTES, dense.pointer, dense.strides[0], dense.shape[1] * size)
+    return min(aligned // size, _SUM_BYTES // sum_type.itemsize)
+
+
+class Gather:
+    """`dense` and `out` are aligned matrices, and the columns of `dense` are adjacent.
+
+    Later calls may pass other arrays that have the same layout and lie at the same offset from 16 bytes.
+    """
+
+    def __init__(self, queue: Queue, pattern: Pattern, value_type: DType, dense: View, out: View) -> None:
+        width, row_stride = dense.shape[1], dense.strides[0]
+        extent = index_type(row_stride, 2 * width) if row_stride >= 0 else dtypes.INT64
+        index_types = pattern.indices.dtype, pattern.indptr.dtype, extent
+        types = self._types = gather_types(value_type, dense.dtype, out.dtype, *index_types)
+        vector, device = widest_load(dense, types.sum), queue.device
+        problem = Problem(pattern.lengths, dense.shape[0], width, dense.dtype.itemsize, vector, hardware(device))
+        settings = self.settings = choose_settings(problem)
+        self.tiers = tiers_for(pattern.lengths, settings)
+        self._order = row_order_of(pattern, queue) if settings.listed else None
+
+        slabs = -(-width // settings.slab)
+        slab_grid = min(slabs, _MOST_GRID_ROWS), -(-slabs // _MOST_GRID_ROWS)
+        self._gather = kernels.load(instance("gather", types, settings), device)
+        self._grid = sum(tier.blocks for tier in self.tiers), *slab_grid
+        split = [tier for tier in self.tiers if tier.team > BLOCK]
+        self._finish = kernels.load(instance("finish", types, settings), device) if split else None
+        self._finish_grid = sum(tier.rows for tier in split), *slab_grid
+        self.workspace_bytes = sum(tier.blocks for tier in split) * width * types.sum.itemsize
+        meets_in_block = self.tiers[0].team > WARP
+        self._shared_bytes = meets_in_block * BLOCK // WARP * settings.slab * types.sum.itemsize
+
+        store_bytes = min(LOAD_BYTES, settings.vector * out.dtype.itemsize)
+        packed = out.strides[1] == out.dtype.itemsize and math.gcd(out.pointer, out.strides[0]) % store_bytes == 0
+        listing = self._order.list.data.ptr if self._order else 0
+        pointers = pattern.indices.data.ptr, pattern.indptr.data.ptr, listing
+        self._layout = _LAYOUT.pack(*pointers, width, row_stride, *out.strides, packed, len(self.tiers) - 1)
+        self._layout += _tier_table(self.tiers)
+
+    def run(self, queue: Queue, values: int, dense: int, out: int, alpha: Scalar, beta: Scalar) -> None:
+        """The arrays are given by their addresses."""
+        if self._order:
+            queue.uses(self._order)
+        partials = queue.allocate(self.workspace_bytes) if self._finish else 0
+        scalars = dtypes.scalar_bytes(alpha, self._types.sum), dtypes.scalar_bytes(beta, self._types.blend)
+        arguments = _CALL.pack(values, dense, out, partials, *scalars, alpha != 1, beta != 0) + self._layout
+        self._gather.launch(queue, self._grid, arguments, self._shared_bytes)
+        if self._finish:
+            self._finish.launch(queue, self._finish_grid, arguments, self._shared_bytes)
+
+
+def _tier_table(tiers: list[Tier]) -> bytes:
+    table, block, row = b"", 0, 0
+    for tier in [*tiers, Tier(0, 1)]:
+        table += _TIER.pack(block, tier.team.bit_length() - 1, row)
+        block, row = block + tier.blocks, row + tier.rows
+    return table.ljust(OCTAVES * _TIER.size, b"\0")

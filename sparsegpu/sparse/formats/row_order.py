@@ -1,0 +1,40 @@
+"""The rows of a pattern, listed from the longest octave to the shortest. One list serves every width."""
+
+import functools
+import struct
+
+from sparsegpu.runtime import kernels
+from sparsegpu.runtime.compiler import Instance
+from sparsegpu.runtime.driver import cupy
+from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.queues import Lasting, Queue
+from sparsegpu.sparse.pattern import Pattern
+from sparsegpu.sparse.row_lengths import OCTAVES
+
+_WINDOW = 8 * kernels.BLOCK  # kRowsEach * kBlock in row_order.cuh
+_ARGUMENTS = struct.Struct(f"3Q{1 + OCTAVES}q")
+
+
+class RowOrder(Lasting):
+    def __init__(self, pattern: Pattern) -> None:
+        super().__init__(pattern.device)
+        rows, indptr = pattern.shape[0], pattern.indptr
+        with Queue(self.device) as queue:
+            self.list = cupy.ndarray((rows, 3), indptr.dtype)  # each row's number, first entry and length
+            pointers = indptr.data.ptr, self.list.data.ptr, queue.zeroed(8 * OCTAVES)
+            arguments = _ARGUMENTS.pack(*pointers, rows, *pattern.lengths.counts)
+            kernels.load(instance(indptr.dtype), self.device).launch(queue, (-(-rows // _WINDOW), 1, 1), arguments)
+            queue.synchronize()
+
+
+def row_order_of(pattern: Pattern, queue: Queue) -> RowOrder:
+    def build() -> RowOrder:
+        queue.refuse_capture("the matrix must be planned first; run the product once beforehand")
+        return RowOrder(pattern)
+
+    return pattern.structures.get("row order", build)
+
+
+@functools.cache
+def instance(offset: DType) -> Instance:
+    return Instance("sparse/formats/row_order.cuh", kernels.template("order_rows", offset))

@@ -1,0 +1,256 @@
+"""The public matrix class."""
+
+from typing import Any
+
+import scipy.sparse
+
+from sparsegpu.dense.copy import copy as copy_on_gpu
+from sparsegpu.dense.transfer import copy_to, view_of
+from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.devices import HOST, device_name, resolve
+from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.libraries import as_view
+from sparsegpu.runtime.queues import on_device
+from sparsegpu.runtime.views import View
+from sparsegpu.sparse import exports
+from sparsegpu.sparse.build import build, check_cast, with_values
+from sparsegpu.sparse.pattern import Pattern
+from sparsegpu.sparse.product import Product
+from sparsegpu.sparse.sources import Source, read_source
+from sparsegpu.sparse.storage import Storage
+
+_PICKLE_VERSION = 1
+
+
+class CSRArray:
+    """A sparse matrix in compressed sparse row form, on a GPU or the CPU.
+
+    `source` is a SciPy, CuPy or PyTorch sparse matrix, a dense 2-D array, `(data, indices, indptr)` or
+    `(data, (row, col))`. It is validated and never changed. Columns are sorted and duplicates summed;
+    explicit zeros stay. `copy=False` shares canonical arrays that are already on the device.
+
+    `device` is `"cuda"`, `"cuda:N"` or `"cpu"`. The default is `SPARSEGPU_DEVICE`, else the GPU that holds
+    the source, else the current GPU, else the CPU with a warning.
+    """
+
+    __module__ = "sparsegpu"  # pickles name the class by its public path
+    __array_ufunc__ = None  # makes NumPy and CuPy leave `X @ A` to us
+
+    _storage: Storage
+    _base: "CSRArray | None" = None  # the matrix of which this is the transposed view
+
+    def __init__(
+        self, source: Any, shape: Any = None, dtype: Any = None, *, device: Any = None, copy: bool = True
+    ) -> None:
+        if isinstance(source, CSRArray):
+            source, shape = source._arrays(), shape or source.shape
+        parts = read_source(source, shape)
+        dtype = parts.data.dtype if dtype is None else dtypes.supported(dtype, "dtype")
+        self._storage = build(parts, dtype, resolve(device, parts.data.device), copy)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        shape = self._storage.pattern.shape
+        return shape[::-1] if self._transposed else shape
+
+    @property
+    def ndim(self) -> int:
+        return 2
+
+    @property
+    def dtype(self) -> DType:
+        return self._storage.dtype
+
+    @property
+    def nnz(self) -> int:
+        """The number of stored entries, explicit zeros included."""
+        return self._storage.pattern.nnz
+
+    @property
+    def device(self) -> str:
+        """`"cpu"` or `"cuda:N"`."""
+        return device_name(self._storage.device)
+
+    @property
+    def data(self) -> Any:
+        """The stored values. The next product sees any write to them. Those of `A.T` are a copy."""
+        return self._values() if self._transposed else self._storage.expose()
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        if self._transposed:
+            raise ValueError("data can't be assigned on a transposed view; assign to the original matrix")
+        storage, view = self._storage, self._checked_values(values, "data")
+        if not dtypes.same_kind(view.dtype, self.dtype):
+            raise TypeError(f"data has the type {view.dtype}, which a matrix of {self.dtype} can't take")
+        if values is storage.expose():  # as after `A.data *= 2`
+            return
+        if storage.values.view.overlaps_itself():
+            raise ValueError("data can't be assigned: the matrix shares values that overlap themselves")
+        new = copy_to(view, storage.device, self.dtype)
+        if storage.device == HOST:
+            storage.values.array[...] = new
+        else:
+            with storage.queue() as queue:
+                storage.values.wait()
+                copy_on_gpu(queue, view_of(new), storage.values.view)
+                queue.synchronize()
+
+    @property
+    def indices(self) -> Any:
+        """The column of each entry. Not for writing."""
+        return _protected(self._pattern().indices)
+
+    @property
+    def indptr(self) -> Any:
+        """Where each row's entries start. Not for writing."""
+        return _protected(self._pattern().indptr)
+
+    @property
+    def T(self) -> "CSRArray":
+        """The transpose, as a view that follows this matrix's values."""
+        return self._base or _wrap(self._storage, base=self)
+
+    def get(self) -> scipy.sparse.csr_array:
+        """A copy in SciPy, where the 16-bit types become float32."""
+        return exports.to_scipy(self._pattern(), self._values())
+
+    def toarray(self, order: str = "C") -> Any:
+        """A dense copy on the matrix's device: a CuPy array, or a NumPy one on the CPU."""
+        return exports.to_dense(self._pattern(), self._values(), checked_order(order))
+
+    def to_cupy(self) -> Any:
+        """A copy as a `cupyx.scipy.sparse.csr_matrix`, where the 16-bit types become float32."""
+        return exports.to_cupy(self._pattern(), self._values())
+
+    def to_torch(self) -> Any:
+        """A copy as a PyTorch CSR tensor on the matrix's device."""
+        return exports.to_torch(self._pattern(), self._values())
+
+    def astype(self, dtype: Any) -> "CSRArray":
+        """A copy with values of another type."""
+        dtype = dtypes.supported(dtype, "dtype")
+        check_cast(self.dtype, dtype)
+        return self._holding(copy_to(view_of(self._values()), self._storage.device, dtype))
+
+    def to(self, device: Any) -> "CSRArray":
+        """The matrix on `device`: itself if it is there already, else a copy."""
+        target = resolve(device, self._storage.device)
+        if target == self._storage.device:
+            return self
+        source = Source("csr", self.shape, *map(view_of, self._arrays()))
+        return _wrap(build(source, self.dtype, target, copy=True))
+
+    def conj(self) -> "CSRArray":
+        """A copy with conjugated values."""
+        if self.dtype.kind != "c":
+            return self.copy()
+        with on_device(self._storage.device):
+            return self._holding(copy_to(view_of(self._values().conj()), self._storage.device))
+
+    def copy(self) -> "CSRArray":
+        """A matrix with values of its own. It shares the pattern, which never changes."""
+        return self._holding(self._values())
+
+    def with_data(self, values: Any) -> "CSRArray":
+        """A matrix that shares this one's pattern and plans, and shares `values` if they are on its device."""
+        view = self._checked_values(values, "values")
+        if HOST != view.device != self._storage.device:
+            raise ValueError(f"values is on {device_name(view.device)}, but the matrix is on {self.device}")
+        return _wrap(with_values(self._pattern(), view, view.dtype, copy=False))
+
+    def clear_cache(self) -> None:
+        """Free the plans and the cached transpose. Products rebuild what they need."""
+        self._storage.clear_cache()
+
+    def __matmul__(self, other: Any) -> Any:
+        return sparse_times_dense(self, other, "the left operand", "the right operand").compute()
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return dense_times_sparse(other, self, "the left operand", "the right operand").compute()
+
+    def __repr__(self) -> str:
+        rows, columns = self.shape
+        return f"<CSRArray {rows} x {columns}, {self.nnz} stored entries of {self.dtype}, on {self.device}>"
+
+    def __copy__(self) -> "CSRArray":
+        return self.copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CSRArray":
+        return self.copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        arrays = exports.arrays_on(HOST, self._pattern(), self._values(), self.dtype)
+        return {"version": _PICKLE_VERSION, "arrays": arrays, "shape": self.shape, "cpu": self.device == "cpu"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A matrix from a GPU goes to the default device, so that it opens on any machine."""
+        if state["version"] > _PICKLE_VERSION:
+            raise ValueError(f"this pickle has format version {state['version']}, and needs a newer sparsegpu")
+        self._storage = CSRArray(state["arrays"], state["shape"], device="cpu" if state["cpu"] else None)._storage
+
+    @property
+    def _transposed(self) -> bool:
+        return self._base is not None
+
+    def _pattern(self) -> Pattern:
+        return self._storage.pattern_for(self._transposed)
+
+    def _values(self) -> Any:
+        return self._storage.copy_of_values(self._transposed)
+
+    def _arrays(self) -> tuple[Any, Any, Any]:
+        return self._values(), self._pattern().indices, self._pattern().indptr
+
+    def _holding(self, values: Any) -> "CSRArray":
+        return _wrap(Storage(self._pattern(), values))
+
+    def _checked_values(self, values: Any, name: str) -> View:
+        view = as_view(values, name)
+        if view.shape != (self.nnz,):
+            raise ValueError(f"{name} has the shape {view.shape}, but the matrix has {self.nnz} stored entries")
+        return view
+
+
+def _wrap(storage: Storage, base: CSRArray | None = None) -> CSRArray:
+    matrix = object.__new__(CSRArray)
+    matrix._storage, matrix._base = storage, base
+    return matrix
+
+
+def _protected(array: Any) -> Any:
+    """Read-only, where the library has such arrays."""
+    array = array.view()
+    if hasattr(array, "setflags"):
+        array.setflags(write=False)
+    return array
+
+
+def checked_order(order: str) -> str:
+    if order not in ("C", "F"):
+        raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+    return order
+
+
+def _dense_operand(operand: Any, name: str) -> View:
+    view = operand if isinstance(operand, View) else as_view(operand, name)
+    if not view.shape:
+        raise ValueError(f"{name} must have at least 1 dimension, but it is a scalar")
+    return view
+
+
+def sparse_times_dense(matrix: CSRArray, operand: Any, matrix_name: str, name: str) -> Product:
+    dense = _dense_operand(operand, name)
+    axis, columns = max(len(dense.shape) - 2, 0), matrix.shape[1]
+    if dense.shape[axis] != columns:
+        raise ValueError(f"{name} has {dense.shape[axis]} rows, but {matrix_name} has {columns} columns")
+    return Product(matrix._storage, matrix._transposed, dense, axis, name)
+
+
+def dense_times_sparse(operand: Any, matrix: CSRArray, name: str, matrix_name: str) -> Product:
+    """`Cᵀ = Bᵀ Aᵀ` puts the sparse operand on the left."""
+    dense = _dense_operand(operand, name)
+    axis, rows = len(dense.shape) - 1, matrix.shape[0]
+    if dense.shape[axis] != rows:
+        raise ValueError(f"{name} has {dense.shape[axis]} columns, but {matrix_name} has {rows} rows")
+    return Product(matrix._storage, not matrix._transposed, dense, axis, name)

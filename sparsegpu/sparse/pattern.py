@@ -1,0 +1,53 @@
+"""A validated, canonical CSR structure, and the plans that depend on it alone."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from sparsegpu.runtime.dtypes import INT32, INT64, DType
+from sparsegpu.runtime.queues import Lasting
+from sparsegpu.sparse.row_lengths import RowLengths
+
+Plan = TypeVar("Plan")
+
+
+def index_type(*counts: int) -> DType:
+    """The narrowest of our two index types that holds each of `counts`."""
+    return INT32 if max(counts) < 1 << 31 else INT64
+
+
+class Plans:
+    """A bounded cache. A plan is built once, and is complete before another thread can see it."""
+
+    def __init__(self, limit: int) -> None:
+        self._plans: dict[Hashable, Any] = {}
+        self._limit = limit
+        self._building = threading.RLock()
+
+    def get(self, key: Hashable, build: Callable[[], Plan]) -> Plan:
+        plan: Plan | None = self._plans.get(key)
+        if plan is None:
+            with self._building:
+                plan = self._plans.get(key) or build()
+                if key not in self._plans and len(self._plans) >= self._limit:
+                    del self._plans[next(iter(self._plans))]
+                self._plans[key] = plan
+        return plan
+
+    def clear(self) -> None:
+        with self._building:
+            self._plans.clear()
+
+
+class Pattern(Lasting):
+    def __init__(self, shape: tuple[int, int], indices: Any, indptr: Any, lengths: RowLengths, device: int) -> None:
+        super().__init__(device)
+        self.shape, self.nnz = shape, len(indices)
+        self.indices, self.indptr, self.lengths = indices, indptr, lengths
+        self.structures = Plans(limit=4)  # the row order and the transpose
+        self.routes = Plans(limit=256)  # a few hundred bytes for each layout and type of operands
+        self.descriptors = Plans(limit=8)  # cuSPARSE's, each with its workspace
+
+    def clear_plans(self) -> None:
+        for plans in (self.routes, self.descriptors, self.structures):
+            plans.clear()

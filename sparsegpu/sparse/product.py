@@ -1,0 +1,144 @@
+"""The one product: `out = alpha * S @ dense + beta * out`, along one axis of strided dense arrays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from sparsegpu.dense import transfer
+from sparsegpu.dense.copy import scale
+from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.devices import HOST, device_name
+from sparsegpu.runtime.dtypes import DType, Scalar
+from sparsegpu.runtime.libraries import CUPY, as_output
+from sparsegpu.runtime.queues import Queue
+from sparsegpu.runtime.views import Shape, View
+from sparsegpu.sparse import spmm
+from sparsegpu.sparse.route import route_for
+from sparsegpu.sparse.storage import Storage
+
+ALGORITHMS = ("auto", "cusparse")
+
+
+@dataclass(slots=True)
+class Product:
+    storage: Storage
+    transposed: bool  # whether S is the transpose of what is stored
+    dense: View
+    axis: int  # of `dense`, which S sums over; the result has the rows of S there
+    dense_name: str
+
+    def __post_init__(self) -> None:
+        self._check_device(self.dense, self.dense_name)
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.dense.shape
+        return (*shape[: self.axis], self.storage.pattern.shape[self.transposed], *shape[self.axis + 1 :])
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.product_type(self.storage.dtype, self.dense.dtype)
+
+    def compute(
+        self,
+        out: Any = None,
+        out_name: str = "out",
+        alpha: Any = 1,
+        beta: Any = 0,
+        order: str = "C",
+        algorithm: str = "auto",
+    ) -> Any:
+        """Check everything, then fill and return `out`, or a new array of the dense operand's kind."""
+        dense, device, dtype = self.dense, self.storage.device, self.dtype
+        alpha, beta = dtypes.scalar(alpha, dtype, "alpha"), dtypes.scalar(beta, dtype, "beta")
+        if algorithm != "auto":
+            _check_algorithm(algorithm, dtype)
+        if out is None and beta:
+            raise ValueError(f"beta is {beta}, but there is no {out_name} for it to scale")
+        target = None if out is None else self._checked_output(out, out_name)
+
+        if device == HOST:
+            out, target = (out, target) if target else self._new_output(order)
+            self._run_on_host(target, alpha, beta)
+            return target.library.written(out, target)
+        libraries = [view.library for view in (dense, target) if view and view.device != HOST]
+        with self.storage.queue(*libraries or [CUPY]) as queue:
+            out, target = (out, target) if target else self._new_output(order)
+            self._run_on_gpu(queue, target, alpha, beta, algorithm)
+            if queue.is_capturing():
+                self.storage.reserved += queue.held
+        return target.library.written(out, target)
+
+    def _check_device(self, view: View, name: str) -> None:
+        if view.device not in (HOST, self.storage.device):
+            raise ValueError(
+                f"{name} is on {device_name(view.device)}, "
+                f"but the sparse matrix is on {device_name(self.storage.device)}"
+            )
+
+    def _checked_output(self, out: Any, name: str) -> View:
+        target = as_output(out, name)
+        self._check_device(target, name)
+        if target.shape != self.shape:
+            raise ValueError(f"{name} has the shape {target.shape}, but the product has {self.shape}")
+        if not dtypes.same_kind(self.dtype, target.dtype):
+            raise TypeError(f"{name} has the type {target.dtype}, which can't take a product of {self.dtype}")
+        return target
+
+    def _new_output(self, order: str) -> tuple[Any, View]:
+        library = self.dense.library
+        out = library.empty(self.dense, self.shape, self.dtype, order)
+        return out, library.view(out, "the result")
+
+    def _run_on_host(self, target: View, alpha: Scalar, beta: Scalar) -> None:
+        pattern, dtype = self.storage.pattern, self.dtype
+        dense, out, wide = self.dense.leading(self.axis), target.leading(self.axis), dtypes.widened(dtype)
+        if not out.size:
+            return
+        with np.errstate(all="ignore"):
+            if alpha and pattern.nnz:
+                values = self.storage.values.array.astype(dtype, copy=False).astype(wide, copy=False)
+                matrix = scipy.sparse.csr_array((values, pattern.indices, pattern.indptr), shape=pattern.shape)
+                operand = dense.owner.astype(dtype, copy=False).astype(wide, copy=False)
+                result = (matrix.T if self.transposed else matrix) @ operand.reshape(len(operand), -1)
+                if alpha != 1:
+                    result *= wide.type(alpha)
+            else:
+                result = np.zeros(out.shape, wide)
+            result = result.reshape(out.shape)
+            if beta:
+                blend = dtypes.blend_type(dtype, out.dtype)
+                result = result.astype(blend) + np.array(beta, wide).astype(blend) * out.owner.astype(blend)
+            out.owner[...] = result
+
+    def _run_on_gpu(self, queue: Queue, target: View, alpha: Scalar, beta: Scalar, algorithm: str) -> None:
+        if 0 in target.shape:
+            return
+        out = target
+        if target.device == HOST:
+            out = transfer.upload(queue, target) if beta else transfer.stand_in(queue, target)
+        if alpha and self.storage.pattern.nnz:
+            dense = transfer.upload(queue, self.dense) if self.dense.device == HOST else self.dense
+            dense, rows = dense.leading(self.axis), out.leading(self.axis)
+            pattern = self.storage.pattern_for(self.transposed, queue)
+            values = self.storage.values_for(queue, self.transposed)
+            queue.uses(pattern)
+            overlaps = rows.may_overlap(dense) or rows.may_overlap(values)
+            if algorithm == "cusparse":
+                spmm.multiply_pattern(queue, pattern, values, dense, rows, alpha, beta, overlaps)
+            else:
+                route = route_for(queue, pattern, values.dtype, dense, rows, overlaps, beta != 0)
+                route.run(queue, values, dense, rows, alpha, beta)
+        else:
+            scale(queue, out, beta)
+        if target.device == HOST:
+            transfer.download(queue, out, target)
+
+
+def _check_algorithm(algorithm: str, dtype: DType) -> None:
+    if algorithm not in ALGORITHMS:
+        raise ValueError(f"algorithm must be 'auto' or 'cusparse', not {algorithm!r}")
+    if dtypes.is_exact(dtype):
+        raise TypeError(f"algorithm='cusparse' needs a floating type, but the product has {dtype}")

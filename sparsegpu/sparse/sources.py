@@ -1,0 +1,145 @@
+"""Reads whatever a matrix may be built from as three arrays, without copying where it can."""
+
+import operator
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from sparsegpu.dense.transfer import copy_to, shared, view_of
+from sparsegpu.runtime.devices import HOST, namespace
+from sparsegpu.runtime.dtypes import INT64
+from sparsegpu.runtime.libraries import PyTorch, as_view, library_of
+from sparsegpu.runtime.queues import on_device
+from sparsegpu.runtime.views import View
+
+
+@dataclass
+class Source:
+    format: str  # "csr", "csc" or "coo"
+    shape: tuple[int, int]
+    data: View
+    indices: View  # of "coo", the columns
+    major: View  # indptr; of "coo", the rows
+
+
+def read_source(source: Any, shape: Any) -> Source:
+    wanted = None if shape is None else _checked_shape(shape)
+    if isinstance(source, tuple):
+        return _from_tuple(source, wanted)
+    library = library_of(source)
+    if scipy.sparse.issparse(source) or isinstance(source, _cupy_sparse_types()):
+        found = _from_scipy_or_cupy(source)
+    elif isinstance(library, PyTorch) and source.layout is not library.torch.strided:
+        library.refuse_gradients(source, "source")
+        found = _from_torch(source.detach())
+    elif library is not None:
+        found = _from_dense(library.view(source, "source"))
+    else:
+        raise TypeError(
+            "source must be a sparse matrix, a dense 2-D array, (data, indices, indptr) or (data, (row, col)), "
+            f"not {type(source).__name__}"
+        )
+    if wanted not in (None, found.shape):
+        raise ValueError(f"shape is {wanted}, but source has the shape {found.shape}")
+    return found
+
+
+def _cupy_sparse_types() -> Any:
+    return getattr(sys.modules.get("cupyx.scipy.sparse"), "spmatrix", ())
+
+
+def _checked_shape(shape: Any) -> tuple[int, int]:
+    try:
+        extents = tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(f"shape must be two integers, not {shape!r}") from None
+    if len(extents) != 2 or min(extents) < 0 or max(extents) >= 1 << 63:
+        raise ValueError(f"shape must be two extents from 0 to 2**63 - 1, not {shape!r}")
+    return extents[0], extents[1]
+
+
+def _matrix_shape(shape: Any) -> tuple[int, int]:
+    if len(shape) != 2:
+        raise ValueError(f"source must have 2 dimensions, but its shape is {tuple(shape)}")
+    return int(shape[0]), int(shape[1])
+
+
+def _vector(array: Any, name: str) -> View:
+    view = as_view(array, name)
+    if len(view.shape) != 1:
+        raise ValueError(f"{name} must have 1 dimension, but its shape is {view.shape}")
+    return view
+
+
+def _index_vector(array: Any, name: str) -> View:
+    view = _vector(array, name)
+    if view.dtype.kind not in "iu" and view.size:
+        raise TypeError(f"{name} must hold integers, not {view.dtype}")
+    return view
+
+
+def _extent(indices: View) -> int:
+    """The least extent that holds `indices`, for a source with no shape."""
+    if not indices.size:
+        raise ValueError("shape must be given for a matrix with no entries")
+    with on_device(indices.device):
+        return max(int(copy_to(indices, indices.device, INT64).max()) + 1, 0)
+
+
+def _compressed(format: str, data: Any, indices: Any, indptr: Any, shape: tuple[int, int] | None) -> Source:
+    views = _vector(data, "data"), _index_vector(indices, "indices"), _index_vector(indptr, "indptr")
+    (nnz,), (count,), (offsets,) = (view.shape for view in views)
+    if nnz != count:
+        raise ValueError(f"data has {nnz} elements, but indices has {count}")
+    shape = shape or (max(offsets - 1, 0), _extent(views[1]))
+    if offsets != (needed := shape[format == "csc"] + 1):
+        raise ValueError(f"indptr has {offsets} elements, but the shape {shape} needs {needed}")
+    return Source(format, shape, *views)
+
+
+def _coordinates(data: Any, row: Any, col: Any, shape: tuple[int, int] | None) -> Source:
+    values, rows, columns = _vector(data, "data"), _index_vector(row, "row"), _index_vector(col, "col")
+    if not values.size == rows.size == columns.size:
+        raise ValueError(f"data has {values.size} elements, but row has {rows.size} and col {columns.size}")
+    return Source("coo", shape or (_extent(rows), _extent(columns)), values, columns, rows)
+
+
+def _from_tuple(source: tuple[Any, ...], shape: tuple[int, int] | None) -> Source:
+    if len(source) == 3:
+        return _compressed("csr", source[0], source[1], source[2], shape)
+    if len(source) == 2 and hasattr(source[1], "__len__") and len(source[1]) == 2:
+        return _coordinates(source[0], source[1][0], source[1][1], shape)
+    raise ValueError("source, as a tuple, must be (data, indices, indptr) or (data, (row, col))")
+
+
+def _from_scipy_or_cupy(source: Any) -> Source:
+    shape = _matrix_shape(source.shape)
+    if source.format in ("csr", "csc"):
+        return _compressed(source.format, source.data, source.indices, source.indptr, shape)
+    entries = source.tocoo(copy=False)
+    return _coordinates(entries.data, entries.row, entries.col, shape)
+
+
+def _from_torch(source: Any) -> Source:
+    shape, layout = _matrix_shape(source.shape), str(source.layout).removeprefix("torch.sparse_")
+    if source.dense_dim():
+        raise ValueError("source must be sparse in both dimensions, but it is a hybrid tensor")
+    if layout == "csr":
+        return _compressed("csr", source.values(), source.col_indices(), source.crow_indices(), shape)
+    if layout == "csc":
+        return _compressed("csc", source.values(), source.row_indices(), source.ccol_indices(), shape)
+    entries = source.to_sparse_coo()
+    rows, columns = entries._indices()  # `indices()` refuses a tensor that is not coalesced
+    return _coordinates(entries._values(), rows, columns, shape)
+
+
+def _from_dense(dense: View) -> Source:
+    shape = _matrix_shape(dense.shape)
+    with on_device(dense.device, dense):
+        usable = dense.device == HOST or dense.is_aligned()
+        array = shared(dense) if usable else copy_to(dense, dense.device)
+        rows, columns = namespace(dense.device).nonzero(array != np.zeros((), dense.dtype)[()])
+        return Source("coo", shape, view_of(array[rows, columns]), view_of(columns), view_of(rows))

@@ -1,0 +1,136 @@
+"""The product by `cusparseSpMM`, kept clear of that routine's known faults.
+
+It is given only C-order, 16-byte aligned operands of one type, 64-bit indices when a count nears 2³¹, and
+a limited number of dense columns at a time.
+"""
+
+import ctypes
+import threading
+import weakref
+from dataclasses import dataclass
+
+from sparsegpu.dense.copy import packed
+from sparsegpu.dense.geam import change_layout
+from sparsegpu.dense.transfer import view_of
+from sparsegpu.runtime import dtypes, nvidia
+from sparsegpu.runtime.dtypes import INT32, INT64, DType, Scalar
+from sparsegpu.runtime.nvidia import DATA_TYPES, cusparse
+from sparsegpu.runtime.queues import Queue, stream_key
+from sparsegpu.runtime.views import View
+from sparsegpu.sparse.pattern import Pattern, Plans
+
+_ALIGNMENT = 16
+_NEAR_OVERFLOW = (1 << 31) - (1 << 24)
+_MOST_COLUMNS = 65535 * 16  # past this, the grid overflows and results are silently zero
+_COLUMNS_FIXED_IN = 12720  # cusparseGetVersion
+
+_INDEX_TYPES = {INT32: 2, INT64: 3}  # cusparseIndexType_t
+_ROW_MAJOR = 2
+_CSR_ALG2, _CSR_ALG3 = 6, 12
+
+
+@dataclass(frozen=True)
+class Structure:
+    shape: tuple[int, int]
+    indices: View
+    indptr: View
+    base: int = 0  # the number of the first column and entry
+    operation: int = 0  # cusparseOperation_t
+
+
+def _is_ready(view: View, dtype: DType) -> bool:
+    return view.dtype == dtype and view.pointer % _ALIGNMENT == 0 and view.is_c_contiguous()
+
+
+def _ready(queue: Queue, view: View, dtype: DType) -> View:
+    return view if _is_ready(view, dtype) else packed(queue, view, dtype)
+
+
+class _Descriptors:
+    """The descriptors and workspace for one stream and one size of operands."""
+
+    def __init__(self, queue: Queue, structure: Structure, dtype: DType, columns: int, lead: int, kept: bool) -> None:
+        (nnz,), kind = structure.indices.shape, DATA_TYPES[dtype.name]
+        wide = INT64 in (structure.indices.dtype, structure.indptr.dtype)
+        index = INT64 if wide or max(nnz, *structure.shape) >= _NEAR_OVERFLOW else INT32
+        indptr, indices = self._arrays = [_ready(queue, it, index) for it in (structure.indptr, structure.indices)]
+        self._operation, self._compute_type = structure.operation, dtypes.widened(dtype)
+        # ALG3 is fastest once preprocessed, and the only one accurate in 16 bits. It refuses a transpose.
+        self._algorithm = _CSR_ALG3 if kept or dtypes.is_16_bit_float(dtype) else _CSR_ALG2
+        self._preprocesses = kept
+        self._workspace: View | None = None
+        self._running = threading.Lock()
+
+        types = _INDEX_TYPES[index], _INDEX_TYPES[index], structure.base, kind
+        pending = indices.pointer  # stands in for the arrays that each call sets
+        self._a = cusparse.create_csr(*structure.shape, nnz, indptr.pointer, indices.pointer, pending, *types)
+        weakref.finalize(self, cusparse.destroy_sp_mat, self._a).atexit = False
+        heights = structure.shape[::-1] if structure.operation else structure.shape
+        self._c, self._b = (cusparse.create_dn_mat(it, columns, lead, pending, kind, _ROW_MAJOR) for it in heights)
+        for descriptor in (self._b, self._c):
+            weakref.finalize(self, cusparse.destroy_dn_mat, descriptor).atexit = False
+
+    def run(self, queue: Queue, handle: int, values: int, dense: int, out: int, alpha: Scalar, beta: Scalar) -> None:
+        scalars = [ctypes.create_string_buffer(dtypes.scalar_bytes(it, self._compute_type)) for it in (alpha, beta)]
+        alpha_at, beta_at = map(ctypes.addressof, scalars)
+        kinds = DATA_TYPES[self._compute_type.name], self._algorithm
+        arguments = handle, self._operation, 0, alpha_at, self._a, self._b, beta_at, self._c, *kinds
+        with self._running:
+            cusparse.sp_mat_set_values(self._a, values)
+            cusparse.dn_mat_set_values(self._b, dense)
+            cusparse.dn_mat_set_values(self._c, out)
+            if self._workspace is None:
+                workspace = queue.scratch((cusparse.sp_mm_buffer_size(*arguments) // 8 + 2,), INT64)
+                if self._preprocesses:
+                    cusparse.sp_mm_preprocess(*arguments, workspace.pointer)
+                self._workspace = workspace
+            cusparse.sp_mm(*arguments, self._workspace.pointer)
+
+
+def multiply_pattern(
+    queue: Queue, pattern: Pattern, values: View, dense: View, out: View, alpha: Scalar, beta: Scalar, overlaps: bool
+) -> None:
+    structure = Structure(pattern.shape, view_of(pattern.indices), view_of(pattern.indptr))
+    # A graph may be replayed on any stream, so it needs a workspace of its own.
+    kept = None if queue.is_capturing() else pattern.descriptors
+    multiply(queue, structure, values, dense, out, alpha, beta, overlaps, kept)
+
+
+def multiply(
+    queue: Queue,
+    structure: Structure,
+    values: View,
+    dense: View,
+    out: View,
+    alpha: Scalar,
+    beta: Scalar,
+    overlaps: bool,
+    kept: Plans | None = None,
+) -> None:
+    """`out = alpha * op(S) @ dense + beta * out`, where nothing is empty."""
+    dtype = dtypes.product_type(values.dtype, dense.dtype)
+    values = _ready(queue, values, dtype)
+    if not _is_ready(dense, dtype):
+        dense, original = queue.scratch(dense.shape, dtype), dense
+        change_layout(queue, original, dense)
+    staged = overlaps or not _is_ready(out, dtype)
+    target = queue.scratch(out.shape, dtype) if staged else out
+
+    width = out.size // out.shape[0]
+    with nvidia.handle(cusparse, queue) as handle:
+        most = width if cusparse.get_version(handle) >= _COLUMNS_FIXED_IN else _MOST_COLUMNS
+        for first in range(0, width, most):
+            descriptors = _descriptors(queue, structure, dtype, min(most, width - first), width, kept)
+            b, c = (view.pointer + first * dtype.itemsize for view in (dense, target))
+            descriptors.run(queue, handle, values.pointer, b, c, alpha, 0 if staged else beta)
+    if staged:
+        change_layout(queue, target, out, beta)
+
+
+def _descriptors(
+    queue: Queue, structure: Structure, dtype: DType, columns: int, lead: int, kept: Plans | None
+) -> _Descriptors:
+    def build() -> _Descriptors:
+        return _Descriptors(queue, structure, dtype, columns, lead, kept is not None)
+
+    return kept.get((stream_key(queue.stream), dtype, columns, lead), build) if kept else build()

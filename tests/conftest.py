@@ -1,0 +1,32 @@
+import hypothesis
+import pytest
+
+from sparsegpu.runtime.devices import why_no_gpu
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=["auto", "cusparse"])
+def algorithm(request):
+    return request.param
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture(autouse=True)
+def _no_device_setting(monkeypatch):
+    monkeypatch.delenv("SPARSEGPU_DEVICE", raising=False)

@@ -1,0 +1,96 @@
+"""The old calls on raw pointers."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from support import assert_product, assert_same, put, random_dense, random_sparse
+
+from sparsegpu import cusparse
+
+TYPES = {"S": "float32", "D": "float64", "C": "complex64", "Z": "complex128"}
+
+
+def op(array, flag):
+    return [array, array.T, array.conj().T][flag]
+
+
+def shifted(array):
+    """One element past an aligned address."""
+    return put(np.concatenate([array[:1], array]), "cuda")[1:]
+
+
+def call(letter, s, flags, n, alpha, b, beta, c, base=0, place=lambda array: put(array, "cuda")):
+    handle, descriptor = cusparse.cusparseCreate(), cusparse.cusparseCreateMatDescr()
+    cusparse.cusparseSetMatIndexBase(descriptor, base)
+    arrays = [place(array) for array in (s.data, s.indptr + base, s.indices + base)]
+    pointers, (m, k) = [array.data.ptr for array in arrays], s.shape
+    routine = getattr(cusparse, f"cusparse{letter}csrmm2")
+    routine(handle, *flags, m, n, k, s.nnz, alpha, descriptor, *pointers, b.data.ptr, len(b), beta, c.data.ptr, len(c))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("padding", [0, 3])
+@pytest.mark.parametrize("trans_b", [0, 1, 2])
+@pytest.mark.parametrize("trans_a", [0, 1, 2])
+@pytest.mark.parametrize("letter", TYPES)
+def test_every_type_operation_and_leading_dimension(letter, trans_a, trans_b, padding):
+    dtype, a = TYPES[letter], random_sparse(11, 7, TYPES[letter])
+    rows, inner = op(a, trans_a).shape
+    height, width = (5, inner) if trans_b else (inner, 5)
+    b, old = random_dense((height + padding, width), dtype, "F"), random_dense((rows + padding, 5), dtype, "F", 2)
+    c, alpha = put(old, "cuda"), 2 - 1j if letter in "CZ" else 2
+    call(letter, scipy.sparse.csr_array(a), (trans_a, trans_b), 5, alpha, put(b, "cuda"), 0.5, c)
+    assert_product(c[:rows], op(a, trans_a), op(b[:height], trans_b), alpha, 0.5, old[:rows])
+    assert_same(c[rows:], old[rows:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [1, 4])
+def test_one_based_unaligned_arrays_and_an_output_of_nan(n):
+    a, b = random_sparse(11, 7), random_dense((7, n), order="F")
+    c = shifted(np.full(11 * n, np.nan, "float32")).reshape(n, 11).T
+    call("S", scipy.sparse.csr_array(a), (0, 0), n, 1, shifted(b.ravel("F")).reshape(n, 7).T, 0, c, 1, shifted)
+    assert_product(c, a, b)
+
+
+@pytest.mark.gpu
+def test_no_entries_still_scales_the_output():
+    c = put(np.ones((3, 2), order="F"), "cuda")
+    call("D", scipy.sparse.csr_array((3, 4)), (0, 0), 2, 1, put(np.ones((4, 2), order="F"), "cuda"), 0.5, c)
+    assert_same(c, np.full((3, 2), 0.5))
+
+
+def arguments(**changes):
+    sizes = {"transA": 0, "transB": 0, "m": 3, "n": 2, "k": 4, "nnz": 5, "alpha": 1, "beta": 0, "ldb": 4, "ldc": 3}
+    pointers = dict.fromkeys(["values", "indptr", "indices", "B", "C"], 0)
+    return (
+        {"handle": cusparse.cusparseCreate(), "descrA": cusparse.cusparseCreateMatDescr()} | sizes | pointers | changes
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"transA": 3}, ValueError, "transA must be from 0 to 2"),
+        ({"transB": "N"}, TypeError, "transB must be an integer"),
+        ({"m": -1}, ValueError, "m must be from 0"),
+        ({"k": 0}, ValueError, "nnz is 5, but A is 3 by 0"),
+        ({"ldb": 3}, ValueError, "ldb must be from 4"),
+        ({"transA": 1, "ldb": 3}, ValueError, "ldc must be from 4"),
+        ({"alpha": 1j}, TypeError, "alpha is 1j"),
+        ({"handle": 7}, TypeError, "handle must come from cusparseCreate"),
+        ({"C": np.ones((3, 2))}, TypeError, "C must be a raw pointer"),
+        pytest.param({}, ValueError, "C must point to GPU memory", marks=pytest.mark.gpu),
+    ],
+)
+def test_bad_sizes_and_flags_are_named(changes, error, message):
+    with pytest.raises(error, match=message):
+        cusparse.cusparseScsrmm2(**arguments(**changes))
+
+
+def test_only_general_matrices_and_live_handles():
+    with pytest.raises(ValueError, match="CUSPARSE_MATRIX_TYPE_GENERAL"):
+        cusparse.cusparseSetMatType(cusparse.cusparseCreateMatDescr(), cusparse.CUSPARSE_MATRIX_TYPE_SYMMETRIC)
+    cusparse.cusparseDestroy(handle := cusparse.cusparseCreate())
+    with pytest.raises(ValueError, match="handle has been destroyed"):
+        cusparse.cusparseScsrmm2(**arguments(handle=handle))

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from support import put, run_script
+
+import sparsegpu as sg
+
+
+def test_importing_and_the_cpu_device_load_no_gpu_package():
+    script = """
+        import sys, numpy, sparsegpu, sparsegpu.cusparse
+        print(numpy.ones(2) @ sparsegpu.CSRArray(numpy.eye(2), device="cpu"))
+        print(sys.modules.keys() & {"cupy", "cuda.bindings", "cuda.core", "nvmath", "torch", "jax", "ml_dtypes"})
+    """
+    assert run_script(script) == "[1. 1.]\nset()\n"
+
+
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [("sys.modules['cupy'] = None", "install sparsegpu[cuda13]"), ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "GPU")],
+)
+def test_with_no_gpu_the_default_warns_once_and_cuda_raises(setup, reason):
+    script = f"""
+        import os, sys, warnings, numpy, sparsegpu
+        {setup}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", "sparsegpu")
+            print(*(sparsegpu.CSRArray(numpy.eye(2)).device for _ in range(3)))
+        print(*(warning.message for warning in caught if "sparsegpu" in str(warning.message)), sep="\\n")
+        try:
+            sparsegpu.CSRArray(numpy.eye(2), device="cuda")
+        except RuntimeError as error:
+            print(error)
+    """
+    devices, warning, error = run_script(script).splitlines()
+    assert devices == "cpu cpu cpu" and "using the CPU" in warning and reason in warning and reason in error
+
+
+def test_the_setting_decides_unless_a_device_is_given(device, monkeypatch):
+    monkeypatch.setenv("SPARSEGPU_DEVICE", "cpu")
+    assert sg.CSRArray(put(np.eye(2), device)).device == "cpu"
+    assert sg.CSRArray(np.eye(2), device=device).device.startswith(device)
+    monkeypatch.setenv("SPARSEGPU_DEVICE", "tpu")
+    with pytest.raises(ValueError, match="SPARSEGPU_DEVICE must be"):
+        sg.CSRArray(np.eye(2))
+
+
+@pytest.mark.gpu
+def test_the_default_is_the_gpu():
+    assert sg.CSRArray(np.eye(2)).device == "cuda:0"

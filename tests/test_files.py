@@ -1,0 +1,114 @@
+"""`load`, and the command that is built on it."""
+
+import bz2
+import gzip
+
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse
+from support import assert_product, assert_same, random_dense, random_sparse, run_python
+
+import sparsegpu as sg
+from sparsegpu.cli import main
+
+DENSE = random_sparse(6, 8, "float64")
+HEADER = "%%MatrixMarket matrix coordinate real general\n"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scipy.io.mmwrite("a.mtx", scipy.sparse.coo_array(DENSE), precision=17)
+    scipy.io.mmwrite("full.mtx", DENSE, precision=17)
+    scipy.sparse.save_npz("a.npz", scipy.sparse.csc_array(DENSE))
+    for suffix, module in {"gz": gzip, "bz2": bz2}.items():
+        (tmp_path / f"a.mtx.{suffix}").write_bytes(module.compress((tmp_path / "a.mtx").read_bytes()))
+    np.save("b.npy", random_dense((8, 3), order="F"))
+    np.save("x.npy", random_dense((3, 6)))
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["a.mtx", "a.mtx.gz", "a.mtx.bz2", "a.npz", "full.mtx"])
+def test_each_format_loads(device, folder, name):
+    matrix = sg.load(folder / name, dtype="float32", device=device)
+    assert matrix.device.startswith(device)
+    assert_same(matrix.toarray(), DENSE.astype("float32"))
+
+
+def test_a_symmetric_pattern_with_windows_line_ends(device, folder):
+    (folder / "s.mtx").write_bytes(b"%%MatrixMarket matrix coordinate pattern symmetric\r\n% note\r\n2 2 1\r\n2 1\r\n")
+    assert_same(sg.load("s.mtx", device=device).toarray(), [[0.0, 1], [1, 0]])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("missing.mtx", None, "No such file"),
+        ("empty.mtx", "", "Matrix Market"),
+        ("short.mtx", HEADER + "2 2 2\n1 1 1\n", "Truncated"),
+        ("range.mtx", HEADER + "2 2 1\n3 1 1\n", "out of bounds"),
+        ("plain.mtx.gz", HEADER, "gzip"),
+        ("text.npz", "not an archive", ""),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named_with_the_cause(folder, name, content, cause):
+    if content is not None:
+        (folder / name).write_text(content)
+    with pytest.raises(ValueError, match=f"can't read {name}: .*{cause}"):
+        sg.load(name, device="cpu")
+
+
+def test_an_archive_with_a_bad_structure_is_refused(folder):
+    np.savez("bad.npz", format="csr", shape=(1, 2), data=[1.0], indices=[2], indptr=[0, 1])
+    with pytest.raises(ValueError, match="can't read bad.npz: indices holds 2"):
+        sg.load("bad.npz", device="cpu")
+
+
+def test_the_command_multiplies_in_either_order(device, folder, monkeypatch):
+    monkeypatch.setenv("SPARSEGPU_DEVICE", device)
+    done = run_python("-m", "sparsegpu", "multiply", "a.mtx.gz", "b.npy", "-o", "c.npy", cwd=folder)
+    assert (done.returncode, done.stderr) == (0, "") and f"computed on {device}" in done.stdout
+    assert_product(np.load("c.npy"), DENSE, np.load("b.npy"))
+    assert main(["multiply", "x.npy", "a.npz", "-o", "c.npy"]) == 0
+    assert_product(np.load("c.npy"), np.load("x.npy"), DENSE)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "output", "message"),
+    [
+        ("a.mtx", "x.npy", "c.npy", "x.npy has 3 rows, but a.mtx has 8 columns"),
+        ("a.mtx", "a.npz", "c.npy", "exactly one of"),
+        ("a.mtx", "none.npy", "c.npy", "can't read none.npy: No such file"),
+        ("a.mtx", "objects.npy", "c.npy", "can't read objects.npy: Object arrays"),
+        ("a.mtx", "cut.npy", "c.npy", "can't read cut.npy"),
+        ("a.mtx", "b.npy", "nowhere/c.npy", "can't write nowhere/c.npy: No such file"),
+        ("a.mtx", "b.npy", ".", "not a regular file"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_the_output_alone(folder, capsys, left, right, output, message):
+    np.save("objects.npy", np.array([{}]))
+    (folder / "cut.npy").write_bytes((folder / "b.npy").read_bytes()[:-4])
+    (folder / "c.npy").write_text("earlier")
+    before = sorted(folder.iterdir())
+    assert main(["multiply", left, right, "-o", output]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert (folder / "c.npy").read_text() == "earlier" and sorted(folder.iterdir()) == before
+
+
+def test_a_full_disk_leaves_nothing_half_written(folder, monkeypatch, capsys):
+    def fail(path, array):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(np, "save", fail)
+    before = sorted(folder.iterdir())
+    assert main(["multiply", "a.mtx", "b.npy", "-o", "c.npy"]) == 1
+    assert "No space left" in capsys.readouterr().err and sorted(folder.iterdir()) == before
+
+
+def test_info_names_the_device(device, monkeypatch, capsys):
+    monkeypatch.setenv("SPARSEGPU_DEVICE", device)
+    assert main(["info"]) == 0
+    assert f"default device: {device}" in capsys.readouterr().out
