@@ -9,9 +9,9 @@ from support import BFLOAT16, EXACT, FLOATING
 from sparsegpu.dense.copy import plan_copy
 from sparsegpu.runtime import compiler
 from sparsegpu.runtime.dtypes import FLOAT32, INT32, INT64
-from sparsegpu.sparse import survey, transposition
+from sparsegpu.sparse import repair, survey, transposition
 from sparsegpu.sparse.formats import gather, row_order
-from sparsegpu.sparse.formats.gather_settings import GatherSettings
+from sparsegpu.sparse.formats.gather_settings import GatherShape
 
 ARCHITECTURES = [80, 90, 100]
 HALF, COMPLEX = np.dtype("float16"), np.dtype("complex128")
@@ -20,8 +20,8 @@ HALF, COMPLEX = np.dtype("float16"), np.dtype("complex128")
 def gathers(value, operand, out, index=INT32, lanes=8, listed=True):
     types = gather.gather_types(value, operand, out, index, index, index)
     vector = min(16 // operand.itemsize, 32 // types.sum.itemsize)
-    settings = GatherSettings(lanes, vector, 1, 4, listed, 8, 8)
-    return [gather.instance(kernel, types, settings) for kernel in ("gather", "finish")]
+    shape = GatherShape(lanes, vector, 1 if lanes < 8 else 2, 4, listed, 4)
+    return [gather.instance(kernel, types, shape) for kernel in ("gather", "finish")]
 
 
 def copy(source, target, shape=(100, 70), axes=(1, 0), aligned=True):
@@ -33,6 +33,8 @@ def instances():
     for dtype in FLOATING + EXACT:
         yield from gathers(dtype, dtype, dtype)
         yield copy(dtype, dtype)
+    for dtype in FLOATING:
+        yield repair.instance(dtype, INT32, INT32)
     for lanes, listed in zip([1, 2, 4, 16, 32], itertools.cycle([False, True])):
         yield from gathers(FLOAT32, FLOAT32, FLOAT32, lanes=lanes, listed=listed)
     yield from gathers(INT64, HALF, COMPLEX, index=INT64)

@@ -54,6 +54,16 @@ def test_one_based_unaligned_arrays_and_an_output_of_nan(n):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("trans_a", [0, 1])
+def test_non_finite_values_reach_only_connected_results(trans_a):
+    s, b = scipy.sparse.csr_array(random_sparse(40, 40)), random_dense((40, 8), order="F")
+    b[0], b[-1, 3] = np.inf, np.nan
+    c = put(np.zeros_like(b), "cuda")
+    call("S", s, (trans_a, 0), 8, 1, put(b, "cuda"), 0, c)
+    np.testing.assert_allclose(c.get(), (s.T if trans_a else s) @ b, atol=1e-4)
+
+
+@pytest.mark.gpu
 def test_no_entries_still_scales_the_output():
     c = put(np.ones((3, 2), order="F"), "cuda")
     call("D", scipy.sparse.csr_array((3, 4)), (0, 0), 2, 1, put(np.ones((4, 2), order="F"), "cuda"), 0.5, c)

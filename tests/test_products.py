@@ -204,10 +204,14 @@ def test_non_finite_values_reach_only_connected_results(device, algorithm, width
     s.data[0] = 0  # an explicit zero connects too
     b = random_dense((1000, width), dtype)
     b[0], b[s.indices[0], 0], b[s.indices[2], -1], b[-1] = np.inf, -np.inf, np.nan, np.nan
-    result = host(sg.matmul(sg.CSRArray(s, device=device), put(b, device), algorithm=algorithm))
-    assert_same(np.isfinite(result), np.isfinite(s @ b))
-    if dtype == "float32":
-        np.testing.assert_allclose(result, s @ b, atol=1e-3)
+    matrix, old = sg.CSRArray(s, device=device), random_dense((40, width), dtype, seed=2)
+    for beta in (0, 1):
+        result = host(sg.matmul(matrix, put(b, device), put(old, device), alpha=2, beta=beta, algorithm=algorithm))
+        with np.errstate(invalid="ignore"):
+            expected = 2 * (s @ b) + beta * old
+        assert_same(np.isfinite(result), np.isfinite(expected))
+        compared = np.isfinite(expected) | (dtype == "float32")  # a complex infinity has no one form
+        np.testing.assert_allclose(result[compared], expected[compared], atol=1e-3)
 
 
 def test_the_same_call_gives_the_same_bits(device):

@@ -19,8 +19,13 @@ HOST = -1
 class Hardware:
     name: str
     architecture: int  # 90 for sm_90
-    threads: int  # that can be resident at once, over all multiprocessors
+    multiprocessors: int
+    threads_each: int  # that can be resident on a multiprocessor at once
     l2_bytes: int
+
+    @property
+    def threads(self) -> int:
+        return self.multiprocessors * self.threads_each
 
 
 @functools.cache
@@ -29,7 +34,8 @@ def hardware(device: int) -> Hardware:
     return Hardware(
         name=found["name"].decode(),
         architecture=10 * found["major"] + found["minor"],
-        threads=found["multiProcessorCount"] * found["maxThreadsPerMultiProcessor"],
+        multiprocessors=found["multiProcessorCount"],
+        threads_each=found["maxThreadsPerMultiProcessor"],
         l2_bytes=found["l2CacheSize"],
     )
 

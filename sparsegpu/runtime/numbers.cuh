@@ -92,6 +92,22 @@ __device__ Out blend(Value value, Scalar beta, Out old) {
   return convert<Out>(Blend(convert<Blend>(value) + beta.as<Blend>() * convert<Blend>(old)));
 }
 
+template <int kBytes> struct Word;
+template <> struct Word<1> { using Type = unsigned char; };
+template <> struct Word<2> { using Type = unsigned short; };
+template <> struct Word<4> { using Type = unsigned; };
+template <> struct Word<8> { using Type = uint2; };
+template <> struct Word<16> { using Type = uint4; };
+
+// Reads, in one instruction, memory that this launch does not write.
+template <class T>
+__device__ T read_only(const T* address) {
+  const auto bits = __ldg(reinterpret_cast<const typename Word<sizeof(T)>::Type*>(address));
+  T value;
+  memcpy(&value, &bits, sizeof(T));
+  return value;
+}
+
 // Applies `move`, a shuffle of one 32-bit word, to each word of `value`.
 template <class T, class Move>
 __device__ T shuffle_words(T value, Move move) {

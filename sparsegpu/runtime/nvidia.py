@@ -40,5 +40,7 @@ def handle(library: Deferred, queue: Queue) -> Iterator[int]:
             _thread.handles[key] = _Handle(library)
         library.set_stream(_thread.handles[key].pointer, queue.stream)
         yield _thread.handles[key].pointer
-    except (cusparse.cuSPARSEError, cublas.cuBLASError) as error:
-        raise RuntimeError(f"{type(error).__name__.removesuffix('Error')} failed: {error}") from error
+    except cusparse.cuSPARSEError as error:
+        raise RuntimeError(f"cuSPARSE failed: {error}: {cusparse.get_error_string(error.status)}") from error
+    except cublas.cuBLASError as error:
+        raise RuntimeError(f"cuBLAS failed: {error}") from error

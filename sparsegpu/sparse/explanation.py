@@ -49,12 +49,12 @@ def _on_gpu(product: Product) -> Iterator[str]:
 
 
 def _gather(gather: Gather, lengths: RowLengths) -> Iterator[str]:
-    settings = gather.settings
+    shape = gather.shape
     yield (
-        f"Kernel: gather, in slabs of {settings.slab} columns. "
-        f"{settings.column_lanes} lanes share a dense row, and load {settings.vector} columns at a time."
+        f"Kernel: gather, in slabs of {shape.slab} columns. "
+        f"{shape.column_lanes} lanes share a dense row, and load {shape.vector} columns at a time."
     )
-    order = "differ, so they are taken by length" if settings.listed else "are alike, so they are taken in order"
+    order = "differ, so they are taken by length" if shape.listed else "are alike, so they are taken in order"
     yield f"  Rows have {lengths.mean:.1f} entries on average and {lengths.longest} at most. They {order}:"
     for tier in gather.tiers:
         split = ", split over blocks and added by a second kernel" if tier.team > BLOCK else ""

@@ -19,7 +19,9 @@ def load(path: str | os.PathLike[str], *, dtype: Any = None, device: Any = None)
     dtype = None if dtype is None else dtypes.supported(dtype, "dtype")
     try:
         with open(name, "rb"):  # mmread would report a missing file as a malformed one
-            source = scipy.sparse.load_npz(name) if name.lower().endswith(".npz") else scipy.io.mmread(name)
+            source = (
+                scipy.sparse.load_npz(name) if name.lower().endswith(".npz") else scipy.io.mmread(name, spmatrix=False)
+            )
         matrix = CSRArray(source, dtype=dtype, device="cpu", copy=False)
     except Exception as error:  # the readers raise many types, some of them private to their decoders
         raise unreadable(name, error) from error

@@ -7,12 +7,8 @@ from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import View, c_strides
 from sparsegpu.sparse.formats.gather import LOAD_BYTES, Gather
 from sparsegpu.sparse.pattern import Pattern
-from sparsegpu.sparse.row_lengths import RowLengths
 
-# With this many entries to a row, scattered writes of the results cost less than a second pass over them.
-LONG_ROW = 256
-# A second pass over fewer results than this costs more to launch than it saves.
-FEW_RESULTS = 1 << 18
+FEW_RESULTS = 1 << 16  # scattering this many costs less than launching a transpose
 
 
 def why_pack(dense: View) -> str | None:
@@ -27,7 +23,7 @@ def why_pack(dense: View) -> str | None:
     return None
 
 
-def why_stage(out: View, lengths: RowLengths, overlaps: bool) -> str | None:
+def why_stage(out: View, overlaps: bool) -> str | None:
     """Why the gather writes to a C-order temporary and not to `out`, if it does."""
     matrix = out.as_matrix()
     if overlaps:
@@ -38,7 +34,7 @@ def why_stage(out: View, lengths: RowLengths, overlaps: bool) -> str | None:
         return "its elements are not aligned"
     row_stride, column_stride = map(abs, matrix.strides)
     scattered = column_stride > max(row_stride, matrix.dtype.itemsize)
-    if scattered and lengths.mean < LONG_ROW and out.size > FEW_RESULTS:
+    if scattered and out.size > FEW_RESULTS:
         return "the kernel makes whole rows of it, and writing them in place would scatter"
     return None
 
@@ -56,7 +52,7 @@ class Route:
     def __init__(
         self, queue: Queue, pattern: Pattern, value_type: DType, dense: View, out: View, overlaps: bool, blends: bool
     ) -> None:
-        self.why_pack, self.why_stage = why_pack(dense), why_stage(out, pattern.lengths, overlaps)
+        self.why_pack, self.why_stage = why_pack(dense), why_stage(out, overlaps)
         # The temporary holds the product alone. The old values of `out` join it in the copy back.
         self._staged_type = dtypes.widened(dtypes.product_type(value_type, dense.dtype)) if blends else out.dtype
         source = _matrix_to_come(dense, dense.dtype if self.why_pack else None)

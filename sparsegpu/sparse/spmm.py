@@ -1,13 +1,14 @@
 """The product by `cusparseSpMM`, kept clear of that routine's known faults.
 
-It is given only C-order, 16-byte aligned operands of one type, 64-bit indices when a count nears 2³¹, and
-a limited number of dense columns at a time.
+It is given only contiguous, 16-byte aligned operands of one type (with a leading dimension beyond the width,
+it misaligns its own loads), 64-bit indices when a count nears 2³¹, and a limited number of dense columns at
+a time. Its fastest algorithm pads rows with zeros, so that one's non-finite results are recomputed.
 """
 
 import ctypes
 import threading
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparsegpu.dense.copy import packed
 from sparsegpu.dense.geam import change_layout
@@ -18,6 +19,7 @@ from sparsegpu.runtime.nvidia import DATA_TYPES, cusparse
 from sparsegpu.runtime.queues import Queue, stream_key
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse.pattern import Pattern, Plans
+from sparsegpu.sparse.repair import repair
 
 _ALIGNMENT = 16
 _NEAR_OVERFLOW = (1 << 31) - (1 << 24)
@@ -49,7 +51,7 @@ def _ready(queue: Queue, view: View, dtype: DType) -> View:
 class _Descriptors:
     """The descriptors and workspace for one stream and one size of operands."""
 
-    def __init__(self, queue: Queue, structure: Structure, dtype: DType, columns: int, lead: int, kept: bool) -> None:
+    def __init__(self, queue: Queue, structure: Structure, dtype: DType, columns: int, kept: bool) -> None:
         (nnz,), kind = structure.indices.shape, DATA_TYPES[dtype.name]
         wide = INT64 in (structure.indices.dtype, structure.indptr.dtype)
         index = INT64 if wide or max(nnz, *structure.shape) >= _NEAR_OVERFLOW else INT32
@@ -57,6 +59,7 @@ class _Descriptors:
         self._operation, self._compute_type = structure.operation, dtypes.widened(dtype)
         # ALG3 is fastest once preprocessed, and the only one accurate in 16 bits. It refuses a transpose.
         self._algorithm = _CSR_ALG3 if kept or dtypes.is_16_bit_float(dtype) else _CSR_ALG2
+        self.pads = self._algorithm == _CSR_ALG3
         self._preprocesses = kept
         self._workspace: View | None = None
         self._running = threading.Lock()
@@ -66,7 +69,7 @@ class _Descriptors:
         self._a = cusparse.create_csr(*structure.shape, nnz, indptr.pointer, indices.pointer, pending, *types)
         weakref.finalize(self, cusparse.destroy_sp_mat, self._a).atexit = False
         heights = structure.shape[::-1] if structure.operation else structure.shape
-        self._c, self._b = (cusparse.create_dn_mat(it, columns, lead, pending, kind, _ROW_MAJOR) for it in heights)
+        self._c, self._b = (cusparse.create_dn_mat(it, columns, columns, pending, kind, _ROW_MAJOR) for it in heights)
         for descriptor in (self._b, self._c):
             weakref.finalize(self, cusparse.destroy_dn_mat, descriptor).atexit = False
 
@@ -108,29 +111,36 @@ def multiply(
     kept: Plans | None = None,
 ) -> None:
     """`out = alpha * op(S) @ dense + beta * out`, where nothing is empty."""
-    dtype = dtypes.product_type(values.dtype, dense.dtype)
+    dtype, width = dtypes.product_type(values.dtype, dense.dtype), out.size // out.shape[0]
     values = _ready(queue, values, dtype)
-    if not _is_ready(dense, dtype):
-        dense, original = queue.scratch(dense.shape, dtype), dense
-        change_layout(queue, original, dense)
-    staged = overlaps or not _is_ready(out, dtype)
-    target = queue.scratch(out.shape, dtype) if staged else out
-
-    width = out.size // out.shape[0]
     with nvidia.handle(cusparse, queue) as handle:
-        most = width if cusparse.get_version(handle) >= _COLUMNS_FIXED_IN else _MOST_COLUMNS
-        for first in range(0, width, most):
-            descriptors = _descriptors(queue, structure, dtype, min(most, width - first), width, kept)
-            b, c = (view.pointer + first * dtype.itemsize for view in (dense, target))
-            descriptors.run(queue, handle, values.pointer, b, c, alpha, 0 if staged else beta)
+        if width > _MOST_COLUMNS and cusparse.get_version(handle) < _COLUMNS_FIXED_IN:
+            source, target = packed(queue, dense), queue.scratch(out.shape, dtype)
+            for first in range(0, width, _MOST_COLUMNS):
+                multiply(queue, structure, values, _band(source, first), _band(target, first), alpha, 0, False, kept)
+            change_layout(queue, target, out, beta)
+            return
+
+        def build() -> _Descriptors:
+            return _Descriptors(queue, structure, dtype, width, kept is not None)
+
+        descriptors = kept.get((stream_key(queue.stream), dtype, width), build) if kept else build()
+        if not _is_ready(dense, dtype):
+            dense, original = queue.scratch(dense.shape, dtype), dense
+            change_layout(queue, original, dense)
+        # A temporary holds the product alone. The old values of `out` join it in the copy back.
+        staged = overlaps or not _is_ready(out, dtype) or (descriptors.pads and beta != 0)
+        target = queue.scratch(out.shape, dtype) if staged else out
+        descriptors.run(queue, handle, values.pointer, dense.pointer, target.pointer, alpha, 0 if staged else beta)
+    if descriptors.pads:
+        repair(queue, values, structure.indices, structure.indptr, dense, target, alpha)
     if staged:
         change_layout(queue, target, out, beta)
 
 
-def _descriptors(
-    queue: Queue, structure: Structure, dtype: DType, columns: int, lead: int, kept: Plans | None
-) -> _Descriptors:
-    def build() -> _Descriptors:
-        return _Descriptors(queue, structure, dtype, columns, lead, kept is not None)
-
-    return kept.get((stream_key(queue.stream), dtype, columns, lead), build) if kept else build()
+def _band(array: View, first: int) -> View:
+    """As many columns as one call may take, of a C-order array seen as a matrix."""
+    rows, size = array.shape[0], array.dtype.itemsize
+    width = array.size // rows
+    shape = rows, min(_MOST_COLUMNS, width - first)
+    return replace(array, pointer=array.pointer + first * size, shape=shape, strides=(width * size, size))

@@ -42,11 +42,12 @@ template <int kColumnLanes_,  // lanes that share one row of `dense`
           int kLoads_,        // loads that a lane makes for one entry
           int kDepth_,        // entries whose loads are in flight before the first multiply
           bool kListed_,      // whether rows come from the list, or in their own order as one tier
-          bool kPrefetch_, int kHint_, int kMinBlocks_>
+          int kResidentBlocks_>  // on a multiprocessor, which limits the registers
 struct GatherShape {
   static constexpr int kColumnLanes = kColumnLanes_, kVector = kVector_, kLoads = kLoads_, kDepth = kDepth_;
-  static constexpr bool kListed = kListed_, kPrefetch = kPrefetch_;
-  static constexpr int kHint = kHint_, kMinBlocks = kMinBlocks_;
+  static constexpr bool kListed = kListed_;
+  static constexpr int kResidentBlocks = kResidentBlocks_;
+  static constexpr bool kFetchesAhead = kColumnLanes == 1;  // only then is the wait for entries a large share
   static constexpr int kLoadColumns = kColumnLanes * kVector;
   static constexpr int kHeld = kDepth > kColumnLanes ? kDepth / kColumnLanes : 1;  // entries a lane fetches
   static constexpr int kSteps = kHeld * kColumnLanes;  // entries that a group fetches at once
@@ -121,23 +122,6 @@ __device__ ListedRow<Offset> row_at(const GatherArguments& a, Offset at) {
   return {at, indptr[0], indptr[1] - indptr[0]};
 }
 
-template <int kBytes> struct Word;
-template <> struct Word<1> { using Type = unsigned char; };
-template <> struct Word<2> { using Type = unsigned short; };
-template <> struct Word<4> { using Type = unsigned; };
-template <> struct Word<8> { using Type = uint2; };
-template <> struct Word<16> { using Type = uint4; };
-
-// Reads memory that this launch does not write. kOnce marks data that should leave the caches first.
-template <class T, bool kOnce = false>
-__device__ T read_only(const void* address) {
-  const auto* word = static_cast<const typename Word<sizeof(T)>::Type*>(address);
-  const auto bits = kOnce ? __ldcs(word) : __ldg(word);
-  T value;
-  memcpy(&value, &bits, sizeof(T));
-  return value;
-}
-
 // The entries that a lane fetches for its group. A column of -1 marks the end of the run.
 template <class Types, class Shape>
 struct Fetched {
@@ -151,8 +135,8 @@ struct Fetched {
       const int at = first + i * stride;
       column[i] = -1, value[i] = {};
       if (at < length) {
-        column[i] = read_only<typename Types::Index, (Shape::kHint & 1) != 0>(indices + at);
-        value[i] = read_only<typename Types::Value, (Shape::kHint & 1) != 0>(values + at);
+        column[i] = read_only(indices + at);
+        value[i] = read_only(values + at);
       }
     }
   }
@@ -173,7 +157,7 @@ __device__ bool add_batch(Sums<Types, Shape>& sums, const Fetched<Types, Shape>&
     const Load* row = reinterpret_cast<const Load*>(dense + row_offset(column, row_stride));
 #pragma unroll
     for (int j = 0; j < Shape::kLoads; ++j) {
-      if (column >= 0 && j * Shape::kLoadColumns < columns_left) loaded[i][j] = read_only<Load>(row + j * kLanes);
+      if (column >= 0 && j * Shape::kLoadColumns < columns_left) loaded[i][j] = read_only(row + j * kLanes);
     }
   }
 #pragma unroll
@@ -203,12 +187,12 @@ __device__ Sums<Types, Shape> sum_run(const GatherArguments& a, typename Types::
   for (int at = 0; __any_sync(kAllLanes, at < length);) {
     const Fetched<Types, Shape> fetched = next;
     at += Shape::kHeld * lanes;
-    if (Shape::kPrefetch) next = {indices, values, at + own, lanes, length};
+    if (Shape::kFetchesAhead) next = {indices, values, at + own, lanes, length};
 #pragma unroll 1
     for (int first = 0; first < Shape::kSteps; first += Shape::kDepth) {
       if (!add_batch(sums, fetched, first, dense, a.dense_row_stride, columns_left)) break;
     }
-    if (!Shape::kPrefetch) next = {indices, values, at + own, lanes, length};
+    if (!Shape::kFetchesAhead) next = {indices, values, at + own, lanes, length};
   }
   return sums;
 }
@@ -272,9 +256,6 @@ __device__ void store(const GatherArguments& a, const Sums<Types, Shape>& sums, 
       }
     }
     if (Shape::kVector == 1 || a.out_is_packed) {
-      if constexpr ((Shape::kHint & 2) && sizeof(results) == 16) {
-        __stcs(reinterpret_cast<uint4*>(out), *reinterpret_cast<uint4*>(&results));
-      } else
       *reinterpret_cast<Results*>(out) = results;
     } else {
 #pragma unroll
@@ -292,7 +273,7 @@ __device__ auto* partial(const GatherArguments& a, int64 block, int j) {
 }
 
 template <class Types, class Shape>
-__global__ void __launch_bounds__(kBlock, Shape::kMinBlocks) gather(const __grid_constant__ GatherArguments a) {
+__global__ void __launch_bounds__(kBlock, Shape::kResidentBlocks) gather(const __grid_constant__ GatherArguments a) {
   using Offset = typename Types::Offset;
   int tier = Shape::kListed ? a.last_tier : 0;
   while (Shape::kListed && blockIdx.x < a.tiers[tier].first_block) --tier;

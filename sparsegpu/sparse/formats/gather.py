@@ -3,6 +3,7 @@
 import functools
 import math
 import struct
+from dataclasses import astuple
 from typing import NamedTuple
 
 from sparsegpu.runtime import dtypes, kernels
@@ -12,7 +13,7 @@ from sparsegpu.runtime.dtypes import DType, Scalar
 from sparsegpu.runtime.kernels import BLOCK, WARP, template
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import View
-from sparsegpu.sparse.formats.gather_settings import GatherSettings, Problem, Tier, choose_settings, tiers_for
+from sparsegpu.sparse.formats.gather_settings import GatherShape, Problem, Tier, choose_shape, choose_tiers
 from sparsegpu.sparse.formats.row_order import row_order_of
 from sparsegpu.sparse.pattern import Pattern, index_type
 from sparsegpu.sparse.row_lengths import OCTAVES
@@ -46,11 +47,9 @@ def gather_types(value: DType, operand: DType, out: DType, *index_types: DType) 
 
 
 @functools.lru_cache(maxsize=1024)
-def instance(kernel: str, types: GatherTypes, s: GatherSettings) -> Instance:
-    shape = template(
-        "GatherShape", s.column_lanes, s.vector, s.loads, s.depth, s.listed, s.prefetch, s.hint, s.min_blocks
-    )
-    return Instance("sparse/formats/gather.cuh", template(kernel, template("GatherTypes", *types), shape))
+def instance(kernel: str, types: GatherTypes, shape: GatherShape) -> Instance:
+    arguments = template("GatherTypes", *types), template("GatherShape", *astuple(shape))
+    return Instance("sparse/formats/gather.cuh", template(kernel, *arguments))
 
 
 def widest_load(dense: View, sum_type: DType) -> int:
@@ -72,23 +71,24 @@ class Gather:
         index_types = pattern.indices.dtype, pattern.indptr.dtype, extent
         types = self._types = gather_types(value_type, dense.dtype, out.dtype, *index_types)
         vector, device = widest_load(dense, types.sum), queue.device
-        problem = Problem(pattern.lengths, dense.shape[0], width, dense.dtype.itemsize, vector, hardware(device))
-        settings = self.settings = choose_settings(problem)
-        self.tiers = tiers_for(pattern.lengths, settings)
-        self._order = row_order_of(pattern, queue) if settings.listed else None
+        sizes = dense.dtype.itemsize, types.sum.itemsize
+        problem = Problem(pattern.lengths, dense.shape[0], width, vector, *sizes, hardware(device))
+        shape = self.shape = choose_shape(problem)
+        self.tiers = choose_tiers(problem, shape)
+        self._order = row_order_of(pattern, queue) if shape.listed else None
 
-        slabs = -(-width // settings.slab)
+        slabs = -(-width // shape.slab)
         slab_grid = min(slabs, _MOST_GRID_ROWS), -(-slabs // _MOST_GRID_ROWS)
-        self._gather = kernels.load(instance("gather", types, settings), device)
+        self._gather = kernels.load(instance("gather", types, shape), device)
         self._grid = sum(tier.blocks for tier in self.tiers), *slab_grid
         split = [tier for tier in self.tiers if tier.team > BLOCK]
-        self._finish = kernels.load(instance("finish", types, settings), device) if split else None
+        self._finish = kernels.load(instance("finish", types, shape), device) if split else None
         self._finish_grid = sum(tier.rows for tier in split), *slab_grid
         self.workspace_bytes = sum(tier.blocks for tier in split) * width * types.sum.itemsize
         meets_in_block = self.tiers[0].team > WARP
-        self._shared_bytes = meets_in_block * BLOCK // WARP * settings.slab * types.sum.itemsize
+        self._shared_bytes = meets_in_block * BLOCK // WARP * shape.slab * types.sum.itemsize
 
-        store_bytes = min(LOAD_BYTES, settings.vector * out.dtype.itemsize)
+        store_bytes = min(LOAD_BYTES, shape.vector * out.dtype.itemsize)
         packed = out.strides[1] == out.dtype.itemsize and math.gcd(out.pointer, out.strides[0]) % store_bytes == 0
         listing = self._order.list.data.ptr if self._order else 0
         pointers = pattern.indices.data.ptr, pattern.indptr.data.ptr, listing

@@ -1,0 +1,29 @@
+# Each target first makes .venv, with the GPU packages if this machine has an NVIDIA driver.
+PYTHON ?= python3
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda13)
+BIN := .venv/bin
+comma := ,
+
+.PHONY: demo test lint
+
+demo: .venv/demo$(GPU).ready
+	$(BIN)/python benchmarks/demo.py $(if $(MATRIX),"$(MATRIX)")
+
+test: .venv/test$(GPU).ready
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+lint: .venv/test$(GPU).ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/demo$(GPU).ready: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install -q -e ".$(if $(GPU),[$(GPU)])"
+	@touch $@
+
+.venv/test$(GPU).ready: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[test$(if $(GPU),$(comma)$(GPU))]"
+	@touch $@

@@ -1,0 +1,32 @@
+"""Undoes what padding does with an Inf or NaN: times a padded zero, it reaches results that it should not."""
+
+import functools
+import struct
+
+import numpy as np
+
+from sparsegpu.runtime import dtypes, kernels
+from sparsegpu.runtime.compiler import Instance
+from sparsegpu.runtime.dtypes import DType, Scalar
+from sparsegpu.runtime.queues import Queue
+from sparsegpu.runtime.views import View
+
+_ARGUMENTS = struct.Struct("5Q16s3q")
+
+
+def _sum_type(dtype: DType) -> DType:
+    return np.dtype("complex128" if dtype.kind == "c" else "float64")
+
+
+@functools.cache
+def instance(value: DType, index: DType, offset: DType) -> Instance:
+    return Instance("sparse/repair.cuh", kernels.template("repair", value, _sum_type(value), index, offset))
+
+
+def repair(queue: Queue, values: View, indices: View, indptr: View, dense: View, out: View, alpha: Scalar) -> None:
+    """`out` holds `alpha * S @ dense`. All are in C order, and `values`, `dense` and `out` have one type."""
+    pointers = (view.pointer for view in (values, indices, indptr, dense, out))
+    scalar = dtypes.scalar_bytes(alpha, _sum_type(out.dtype))
+    arguments = _ARGUMENTS.pack(*pointers, scalar, out.size, out.size // out.shape[0], alpha != 1)
+    kernel = kernels.load(instance(out.dtype, indices.dtype, indptr.dtype), queue.device)
+    kernel.launch(queue, kernels.grid_for(out.size * out.dtype.itemsize, 64 * kernels.BLOCK), arguments)

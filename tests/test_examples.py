@@ -1,0 +1,29 @@
+"""The notebooks, the manual's examples and the demo all run."""
+
+import json
+import re
+
+import pytest
+import scipy.io
+import scipy.sparse
+from support import ROOT, random_sparse, run_python, run_script
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_runs(device, path):
+    cells = [cell for cell in json.loads(path.read_text("utf-8"))["cells"] if cell["cell_type"] == "code"]
+    printed = run_script("\n".join("".join(cell["source"]) for cell in cells), SPARSEGPU_DEVICE=device)
+    assert f"computed on {device}" in printed
+
+
+def test_the_readme_example_runs(device):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    assert run_script(example + "print(A.device)", SPARSEGPU_DEVICE=device).startswith(device)
+
+
+@pytest.mark.parametrize("own_file", [False, True])
+def test_the_demo_checks_both_directions(device, own_file, tmp_path):
+    scipy.io.mmwrite(tmp_path / "a.mtx", scipy.sparse.coo_array(random_sparse(6, 8, "complex64")))
+    done = run_python("benchmarks/demo.py", *[tmp_path / "a.mtx"][:own_file], SPARSEGPU_DEVICE=device)
+    assert done.returncode == 0, done.stderr
+    assert f"on {device}" in done.stdout and done.stdout.count(": correct") == 2
