@@ -4,9 +4,8 @@ import contextlib
 import functools
 import hashlib
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sparsegpu.runtime.driver import Deferred
 
@@ -19,16 +18,14 @@ _CACHE_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
 
 
-@dataclass(frozen=True)
-class Instance:
+class Instance(NamedTuple):
     """One instantiation of a kernel template."""
 
     file: str  # relative to the package
     expression: str  # such as "take<int, 4>"
 
 
-@dataclass(frozen=True)
-class Binary:
+class Binary(NamedTuple):
     symbol: bytes
     cubin: bytes
 

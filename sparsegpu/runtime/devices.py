@@ -83,7 +83,13 @@ def resolve(device: object, source_device: int = HOST) -> int:
     if why_no_gpu() and source_device == HOST:
         _warn_of_cpu()
         return HOST
-    return _parse("cuda", "device", source_device)
+    return _default_gpu(source_device)
+
+
+def _default_gpu(source_device: int) -> int:
+    if reason := why_no_gpu():
+        raise RuntimeError(f"can't use a CUDA device: {reason}")
+    return source_device if source_device != HOST else int(cupy.cuda.runtime.getDevice())
 
 
 def _parse(text: str, argument: str, source_device: int) -> int:
@@ -91,10 +97,9 @@ def _parse(text: str, argument: str, source_device: int) -> int:
         return HOST
     if not re.fullmatch(r"cuda(:\d+)?", text):
         raise ValueError(f"{argument} must be 'cuda', 'cuda:N' or 'cpu', not {text!r}")
-    if reason := why_no_gpu():
-        raise RuntimeError(f"can't use the device {text!r}: {reason}")
+    default = _default_gpu(source_device)
     if text == "cuda":
-        return source_device if source_device != HOST else int(cupy.cuda.runtime.getDevice())
+        return default
     index, count = int(text.removeprefix("cuda:")), cupy.cuda.runtime.getDeviceCount()
     if index >= count:
         raise ValueError(f"{argument} is {text!r}, but the last GPU is 'cuda:{count - 1}'")

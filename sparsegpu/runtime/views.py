@@ -50,8 +50,7 @@ class View:
 
     def is_aligned(self) -> bool:
         """Whether every element lies at a multiple of its size, as a GPU load needs."""
-        steps = (stride for extent, stride in zip(self.shape, self.strides, strict=True) if extent > 1)
-        return math.gcd(self.pointer, *steps) % self.dtype.itemsize == 0
+        return _common_step(self.shape, self.strides, self.pointer % 16) % self.dtype.itemsize == 0
 
     def is_c_contiguous(self) -> bool:
         return _is_c_contiguous(self.shape, self.strides, self.dtype.itemsize)
@@ -75,14 +74,24 @@ class View:
 
     def as_matrix(self) -> "View | None":
         """With all axes after the first merged into one, if their strides allow it. For GPU views."""
-        axes = [axis for axis in zip(self.shape[1:], self.strides[1:], strict=True) if axis[0] != 1]
-        width, step = 1, axes[-1][1] if axes else self.dtype.itemsize
-        for extent, stride in reversed(axes):
-            if stride != width * step:
-                return None
-            width *= extent
-        strides = self.strides[0] if self.shape[0] > 1 else width * self.dtype.itemsize, step
-        return View(self.pointer, (self.shape[0], width), strides, self.dtype, self.device, self.owner)
+        layout = _matrix_layout(self.shape, self.strides, self.dtype.itemsize)
+        return layout and View(self.pointer, *layout, self.dtype, self.device, self.owner)
+
+
+@functools.lru_cache(maxsize=1024)
+def _common_step(shape: Shape, strides: Shape, offset: int) -> int:
+    return math.gcd(offset, *(stride for extent, stride in zip(shape, strides, strict=True) if extent > 1))
+
+
+@functools.lru_cache(maxsize=1024)
+def _matrix_layout(shape: Shape, strides: Shape, itemsize: int) -> tuple[Shape, Shape] | None:
+    axes = [axis for axis in zip(shape[1:], strides[1:], strict=True) if axis[0] != 1]
+    width, step = 1, axes[-1][1] if axes else itemsize
+    for extent, stride in reversed(axes):
+        if stride != width * step:
+            return None
+        width *= extent
+    return (shape[0], width), (strides[0] if shape[0] > 1 else width * itemsize, step)
 
 
 @functools.lru_cache(maxsize=1024)

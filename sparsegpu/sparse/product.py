@@ -11,7 +11,7 @@ from sparsegpu.dense.copy import scale
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.devices import HOST, device_name
 from sparsegpu.runtime.dtypes import DType, Scalar
-from sparsegpu.runtime.libraries import CUPY, as_output
+from sparsegpu.runtime.libraries import as_output
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import Shape, View
 from sparsegpu.sparse import spmm
@@ -64,9 +64,10 @@ class Product:
             self._run_on_host(target, alpha, beta)
             return target.library.written(out, target)
         libraries = [view.library for view in (dense, target) if view and view.device != HOST]
-        with self.storage.queue(*libraries or [CUPY]) as queue:
+        with self.storage.queue(*libraries) as queue:
+            is_new = target is None
             out, target = (out, target) if target else self._new_output(order)
-            self._run_on_gpu(queue, target, alpha, beta, algorithm)
+            self._run_on_gpu(queue, target, alpha, beta, algorithm, is_new)
             if queue.is_capturing():
                 self.storage.reserved += queue.held
         return target.library.written(out, target)
@@ -113,7 +114,9 @@ class Product:
                 result = result.astype(blend) + np.array(beta, wide).astype(blend) * out.owner.astype(blend)
             out.owner[...] = result
 
-    def _run_on_gpu(self, queue: Queue, target: View, alpha: Scalar, beta: Scalar, algorithm: str) -> None:
+    def _run_on_gpu(
+        self, queue: Queue, target: View, alpha: Scalar, beta: Scalar, algorithm: str, is_new: bool
+    ) -> None:
         if 0 in target.shape:
             return
         out = target
@@ -125,7 +128,7 @@ class Product:
             pattern = self.storage.pattern_for(self.transposed, queue)
             values = self.storage.values_for(queue, self.transposed)
             queue.uses(pattern)
-            overlaps = rows.may_overlap(dense) or rows.may_overlap(values)
+            overlaps = not is_new and (rows.may_overlap(dense) or rows.may_overlap(values))
             if algorithm == "cusparse":
                 spmm.multiply_pattern(queue, pattern, values, dense, rows, alpha, beta, overlaps)
             else:

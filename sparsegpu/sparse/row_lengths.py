@@ -1,6 +1,6 @@
 """The statistics from which kernels are chosen."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 # Mirrored in octaves.cuh. Shorter rows stay together in the first octave, since they share memory sectors.
 OCTAVES = 40
@@ -11,8 +11,7 @@ def octave_of(length: int) -> int:
     return max(FIRST_OCTAVE, max(length - 1, 0).bit_length())
 
 
-@dataclass(frozen=True)
-class RowLengths:
+class RowLengths(NamedTuple):
     rows: int
     nnz: int
     longest: int

@@ -30,7 +30,7 @@ def survey(indices: Any, indptr: Any, shape: tuple[int, int], device: int) -> Su
     report = np.empty(3 + OCTAVES, np.int64)
     with Queue(device) as queue:
         pointer = queue.zeroed(report.nbytes)
-        blocks = min(kernels.grid_for(max(rows, nnz // 8))[0], hardware(device).threads // kernels.BLOCK)
+        blocks = min(max(rows, nnz // 8) // kernels.BLOCK + 1, hardware(device).threads // kernels.BLOCK)
         arguments = _ARGUMENTS.pack(indices.data.ptr, indptr.data.ptr, pointer, rows, columns, nnz)
         kernels.load(instance(indices.dtype, indptr.dtype), device).launch(queue, (blocks, 1, 1), arguments)
         receive(queue, pointer, report)

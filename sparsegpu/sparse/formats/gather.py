@@ -3,7 +3,6 @@
 import functools
 import math
 import struct
-from dataclasses import astuple
 from typing import NamedTuple
 
 from sparsegpu.runtime import dtypes, kernels
@@ -26,6 +25,7 @@ _MOST_GRID_ROWS = 65535
 _CALL = struct.Struct("4Q16s16s2i")
 _LAYOUT = struct.Struct("3Q4q2i")
 _TIER = struct.Struct("2Iq")
+_NO_ROWS = Tier(0, 1)
 
 
 class GatherTypes(NamedTuple):
@@ -40,6 +40,7 @@ class GatherTypes(NamedTuple):
     extent: DType
 
 
+@functools.cache
 def gather_types(value: DType, operand: DType, out: DType, *index_types: DType) -> GatherTypes:
     result = dtypes.product_type(value, operand)
     sums, blend = dtypes.sum_type(result), dtypes.blend_type(result, out)
@@ -48,7 +49,7 @@ def gather_types(value: DType, operand: DType, out: DType, *index_types: DType) 
 
 @functools.lru_cache(maxsize=1024)
 def instance(kernel: str, types: GatherTypes, shape: GatherShape) -> Instance:
-    arguments = template("GatherTypes", *types), template("GatherShape", *astuple(shape))
+    arguments = template("GatherTypes", *types), template("GatherShape", *shape)
     return Instance("sparse/formats/gather.cuh", template(kernel, *arguments))
 
 
@@ -79,12 +80,12 @@ class Gather:
 
         slabs = -(-width // shape.slab)
         slab_grid = min(slabs, _MOST_GRID_ROWS), -(-slabs // _MOST_GRID_ROWS)
+        table, starts = _tier_table(self.tiers)
+        split_blocks, split_rows = starts[sum([tier.team > BLOCK for tier in self.tiers])]
         self._gather = kernels.load(instance("gather", types, shape), device)
-        self._grid = sum(tier.blocks for tier in self.tiers), *slab_grid
-        split = [tier for tier in self.tiers if tier.team > BLOCK]
-        self._finish = kernels.load(instance("finish", types, shape), device) if split else None
-        self._finish_grid = sum(tier.rows for tier in split), *slab_grid
-        self.workspace_bytes = sum(tier.blocks for tier in split) * width * types.sum.itemsize
+        self._finish = kernels.load(instance("finish", types, shape), device) if split_rows else None
+        self._grid, self._finish_grid = (starts[-1][0], *slab_grid), (split_rows, *slab_grid)
+        self.workspace_bytes = split_blocks * width * types.sum.itemsize
         meets_in_block = self.tiers[0].team > WARP
         self._shared_bytes = meets_in_block * BLOCK // WARP * shape.slab * types.sum.itemsize
 
@@ -92,8 +93,7 @@ class Gather:
         packed = out.strides[1] == out.dtype.itemsize and math.gcd(out.pointer, out.strides[0]) % store_bytes == 0
         listing = self._order.list.data.ptr if self._order else 0
         pointers = pattern.indices.data.ptr, pattern.indptr.data.ptr, listing
-        self._layout = _LAYOUT.pack(*pointers, width, row_stride, *out.strides, packed, len(self.tiers) - 1)
-        self._layout += _tier_table(self.tiers)
+        self._layout = _LAYOUT.pack(*pointers, width, row_stride, *out.strides, packed, len(self.tiers) - 1) + table
 
     def run(self, queue: Queue, values: int, dense: int, out: int, alpha: Scalar, beta: Scalar) -> None:
         """The arrays are given by their addresses."""
@@ -107,9 +107,11 @@ class Gather:
             self._finish.launch(queue, self._finish_grid, arguments, self._shared_bytes)
 
 
-def _tier_table(tiers: list[Tier]) -> bytes:
-    table, block, row = b"", 0, 0
-    for tier in [*tiers, Tier(0, 1)]:
+def _tier_table(tiers: list[Tier]) -> tuple[bytes, list[tuple[int, int]]]:
+    """The kernel's table, and the first block and row of each tier. Both end with the totals."""
+    table, block, row, starts = b"", 0, 0, []
+    for tier in [*tiers, _NO_ROWS]:
         table += _TIER.pack(block, tier.team.bit_length() - 1, row)
+        starts.append((block, row))
         block, row = block + tier.blocks, row + tier.rows
-    return table.ljust(OCTAVES * _TIER.size, b"\0")
+    return table.ljust(OCTAVES * _TIER.size, b"\0"), starts

@@ -4,12 +4,11 @@ The constants were fitted to timings of all settings on an H200, over 24 matrice
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from sparsegpu.runtime.devices import Hardware
 from sparsegpu.runtime.kernels import BLOCK, WARP
-from sparsegpu.sparse.row_lengths import RowLengths
+from sparsegpu.sparse.row_lengths import FIRST_OCTAVE, RowLengths, octave_of
 
 LINE = 8  # loads of 16 bytes in a cache line; a group with fewer lanes fetches lines in halves
 SHORT_ROW = 8  # below this, finding a row costs more than summing it, so a warp should hold many
@@ -19,8 +18,7 @@ FEWEST_STEPS = 8  # two batches of loads, which take about as long as a team nee
 MOST_STEPS = 512  # bounds the rounding error of one lane's running sum
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     lengths: RowLengths
     dense_rows: int
     width: int
@@ -30,8 +28,7 @@ class Problem:
     hardware: Hardware
 
 
-@dataclass(frozen=True)
-class GatherShape:
+class GatherShape(NamedTuple):
     """What is compiled into the kernel. Mirrored in gather.cuh."""
 
     column_lanes: int  # lanes that share one row of the dense operand
@@ -57,7 +54,7 @@ class Tier(NamedTuple):
 
 def power_of_two(least: float) -> int:
     """The first power of two that reaches `least`."""
-    return 1 << max(math.ceil(least) - 1, 0).bit_length()
+    return 1 << (math.ceil(least) - 1).bit_length() if least > 1 else 1
 
 
 def choose_shape(problem: Problem) -> GatherShape:
@@ -114,7 +111,7 @@ def choose_tiers(problem: Problem, shape: GatherShape) -> list[Tier]:
     if not shape.listed:
         return [Tier(lengths.rows, team(lengths.mean))]
     rows_by_team: dict[int, int] = {}
-    for octave in reversed(range(len(lengths.counts))):
+    for octave in range(octave_of(lengths.longest), FIRST_OCTAVE - 1, -1):
         if rows := lengths.counts[octave]:
             size = team(1 << octave)
             rows_by_team[size] = rows_by_team.get(size, 0) + rows
