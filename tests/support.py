@@ -73,15 +73,14 @@ def precise(array):
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def assert_product(result, left, right, alpha=1, beta=0, old=0, roundings=1):
+def assert_product(result, left, right, alpha=1, beta=0, old=0):
     """Each element may be off by a rounding to its type, and a small share of its terms' magnitudes."""
     result, left, right, old = host(result), precise(left), precise(right), precise(np.asarray(old))
     expected = alpha * (left @ right) + (beta * old if beta else 0)
     magnitude = abs(alpha) * (abs(left) @ abs(right)) + (abs(beta * old) if beta else 0)
     limits = ml_dtypes.finfo(result.dtype)
     share = 1e-14 if limits.eps < 1e-10 else 4e-6
-    rounded = abs(expected) if roundings == 1 else roundings * magnitude
-    bound = share * magnitude + float(limits.eps) * (rounded + float(limits.tiny))
+    bound = share * magnitude + float(limits.eps) * (abs(expected) + float(limits.tiny))
     assert result.shape == expected.shape
     wrong = ~(abs(precise(result) - expected) <= bound)
     assert not wrong.any(), f"{wrong.sum()} of {wrong.size} are wrong, the first at {np.argwhere(wrong)[0]}"

@@ -34,7 +34,7 @@ def instances():
         yield from gathers(dtype, dtype, dtype)
         yield copy(dtype, dtype)
     for dtype in FLOATING:
-        yield repair.instance(dtype, INT32, INT32)
+        yield repair.instance(dtype, dtype, INT32, INT32)
     for lanes, listed in zip([1, 2, 4, 16, 32], itertools.cycle([False, True])):
         yield from gathers(FLOAT32, FLOAT32, FLOAT32, lanes=lanes, listed=listed)
     yield from gathers(INT64, HALF, COMPLEX, index=INT64)

@@ -93,6 +93,10 @@ def test_triplets_listed_column_by_column(device):
     assert_same(sg.CSRArray((data, (row, col)), (6, 8), device=device).data, CSR.data)
 
 
+def test_duplicates_are_summed_before_a_cast_to_a_coarser_type(device):
+    assert_same(from_arrays(device, [1e8 + 1, -1e8], [0, 0], [0, 2], dtype="float32").data, np.ones(1, "float32"))
+
+
 def test_explicit_zeros_stay(device):
     assert from_arrays(device, [0.0, 1.0, -1.0], [1, 0, 0], [0, 1, 3], shape=(2, 2)).nnz == 2
 
@@ -158,6 +162,8 @@ def test_bad_coordinates_are_refused(device, row, col, message):
         ([np.ones(3)], ValueError, "source must have 2 dimensions"),
         ([(3, 4)], ValueError, "source, as a tuple"),
         ([DENSE, (8, 6)], ValueError, r"shape is \(8, 6\), but source has the shape \(6, 8\)"),
+        ([sg.CSRArray(DENSE, device="cpu"), np.array([6, 9])], ValueError, "but source has the shape"),
+        ([[[1], [1, 2]]], ValueError, "source is not an array"),
         ([DENSE, (6, -8)], ValueError, "shape must be two extents"),
         ([DENSE, (6.0, 8)], TypeError, "shape must be two integers"),
         ([DENSE, None, "U3"], TypeError, "dtype has the type"),

@@ -36,6 +36,17 @@ def test_each_format_loads(device, folder, name):
     assert_same(matrix.toarray(), DENSE.astype("float32"))
 
 
+@pytest.mark.parametrize("end", ["", " ", "\r", "\n\n"])
+def test_the_last_line_may_end_in_any_way(folder, end):
+    (folder / "end.mtx").write_text(HEADER + "% 1,5\n1 2 2\n1 1 inf\n1 2 1.5e1" + end)
+    assert_same(sg.load("end.mtx", device="cpu").toarray(), [[np.inf, 15]])
+
+
+def test_a_dense_file_with_no_rows(folder):
+    (folder / "none.mtx").write_text(HEADER.replace("coordinate", "array") + "0 2\n")
+    assert sg.load("none.mtx", device="cpu").shape == (0, 2)
+
+
 def test_a_symmetric_pattern_with_windows_line_ends(device, folder):
     (folder / "s.mtx").write_bytes(b"%%MatrixMarket matrix coordinate pattern symmetric\r\n% note\r\n2 2 1\r\n2 1\r\n")
     assert_same(sg.load("s.mtx", device=device).toarray(), [[0.0, 1], [1, 0]])
@@ -48,6 +59,11 @@ def test_a_symmetric_pattern_with_windows_line_ends(device, folder):
         ("empty.mtx", "", "Matrix Market"),
         ("short.mtx", HEADER + "2 2 2\n1 1 1\n", "Truncated"),
         ("range.mtx", HEADER + "2 2 1\n3 1 1\n", "out of bounds"),
+        ("comma.mtx", HEADER + "2 2 1\n1 1 1,5\n", "Line 3: not a valid real number"),
+        ("fortran.mtx", HEADER + "% D\n2 2 1\n1 1 1.5D+02\n", "Line 4: not a valid real number"),
+        ("cut.mtx", HEADER + "2 2 1\n1 1 1.5e-", "Line 3: not a valid real number"),
+        ("zeros.mtx", HEADER + "2 2 1\n1 1 1 \0\0\0", "Line 3"),
+        ("fraction.mtx", HEADER.replace("real", "integer") + "2 2 1\n1 1 1.9\n", "not a valid integer number"),
         ("plain.mtx.gz", HEADER, "gzip"),
         ("text.npz", "not an archive", ""),
     ],

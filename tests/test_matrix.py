@@ -53,6 +53,16 @@ def test_with_data_shares_the_values_and_the_pattern(device, algorithm, kind):
     assert_holds(matrix, dense, algorithm)
 
 
+def test_shared_values_outlive_a_tensor_that_is_pointed_elsewhere(device):
+    matrix, dense = matrix_on(device, 9, 7)
+    values = torch.tensor(dense[dense != 0], device=device)
+    other = matrix.with_data(values)
+    values.data = 2 * values
+    squatters = [torch.zeros_like(values) for _ in range(4)]
+    assert_holds(other, dense)
+    del squatters
+
+
 def test_with_data_on_a_view_takes_values_in_the_views_order(device):
     matrix, dense = matrix_on(device, 9, 7)
     assert_holds(matrix.T.with_data(2 * host(matrix.T.data)), 2 * dense.T)

@@ -62,6 +62,19 @@ def test_a_write_on_cupys_stream_is_seen_by_a_product_on_pytorchs(cupy):
 
 
 @pytest.mark.gpu
+def test_the_first_write_to_data_waits_for_products_in_flight():
+    matrix, operand, stream = sg.CSRArray(S), torch.tensor(B, device="cuda"), torch.cuda.Stream()
+    matrix @ operand
+    matrix.copy().data *= 2  # compiles CuPy's kernel
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        stall(stream)
+        result = matrix @ operand
+        matrix.data *= 2
+        assert_product(result, S, B)
+
+
+@pytest.mark.gpu
 def test_a_repeated_product_does_not_wait_for_the_gpu(cupy, algorithm):
     matrix, b, x = sg.CSRArray(S), cupy.asarray(B), cupy.asarray(X)
     with cupy.cuda.Stream(non_blocking=True) as stream:

@@ -16,7 +16,7 @@ def test_floating_types(device, algorithm, dtype, width):
     assert_product(result, a, b)
     old = random_dense((width, 700), dtype, seed=2)
     out = sg.matmul(put(x, device), matrix, put(old, device), alpha=alpha, beta=beta, algorithm=algorithm)
-    assert_product(out, x, a, alpha, beta, old, roundings=2 if algorithm == "cusparse" else 1)
+    assert_product(out, x, a, alpha, beta, old)
 
 
 @pytest.mark.parametrize("width", [3, 16])
@@ -81,7 +81,21 @@ def test_16_bit_floats_add_in_float32(device, algorithm, dtype):
     assert_same(result, np.full((1, 8), 8192, dtype))
 
 
+def test_a_16_bit_product_reaches_a_wider_output_unrounded(device, algorithm):
+    matrix, b = sg.CSRArray(np.array([[1, 0, 2]], "float16"), device=device), np.full((3, 8), 6e4, "float16")
+    out = sg.matmul(matrix, put(b, device), put(np.empty((1, 8), "float32"), device), algorithm=algorithm)
+    assert_same(out, np.full((1, 8), 18e4, "float32"))
+
+
+def test_a_long_float32_row_keeps_its_accuracy(device):
+    count = (1 << 24) + (1 << 22)
+    matrix = sg.CSRArray((np.ones(count, "float32"), np.arange(count), [0, count]), device=device)
+    assert_same(matrix @ put(np.ones(count, "float32"), device), np.array([count], "float32"))
+
+
 def test_denormals_are_not_flushed(device):
+    dense = np.array([[1e-42j, 0]], "complex64")
+    assert_same(sg.CSRArray(put(dense, device), device=device).conj().data, dense[0, :1].conj())
     tiny = np.full((2, 4), 1e-42, "float32")
     assert_same(sg.CSRArray(np.ones((1, 2), "float32"), device=device) @ put(tiny, device), 2 * tiny[:1])
 

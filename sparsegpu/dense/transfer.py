@@ -88,6 +88,6 @@ def shared(view: View) -> Any:
     if view.device == HOST or view.library is CUPY:
         return view.owner
     low, high = view.span()
-    memory = cupy.cuda.UnownedMemory(low, high - low, view.owner, view.device)
+    memory = cupy.cuda.UnownedMemory(low, high - low, view.library.keeper(view.owner), view.device)
     pointer = cupy.cuda.MemoryPointer(memory, view.pointer - low)
     return cupy.ndarray(view.shape, view.dtype, pointer, view.strides)

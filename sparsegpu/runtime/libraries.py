@@ -26,7 +26,10 @@ class Library:
     def view(self, array: Any, argument: str) -> View:
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{argument} is a masked array, whose mask would be ignored; fill it first")
-        array = np.asarray(array)
+        try:
+            array = np.asarray(array)
+        except ValueError as error:
+            raise ValueError(f"{argument} is not an array: {error}") from None
         dtype = dtypes.supported(array.dtype, argument)
         return View(array.ctypes.data, array.shape, array.strides, dtype, HOST, array, self)
 
@@ -41,6 +44,10 @@ class Library:
 
     def written(self, array: Any, like: View) -> Any:
         """What the user gets, once `array` holds a result."""
+        return array
+
+    def keeper(self, array: Any) -> Any:
+        """An object that keeps the present memory of a GPU array alive."""
         return array
 
     def stream(self, device: int) -> int:
@@ -108,6 +115,9 @@ class PyTorch(Library):
     def written(self, array: Any, like: View) -> Any:
         self.torch.autograd.graph.increment_version(array)  # or a backward pass would miss the change
         return array
+
+    def keeper(self, array: Any) -> Any:
+        return array.detach()  # the tensor itself may be pointed at other memory
 
     def stream(self, device: int) -> int:
         return int(self.torch.cuda.current_stream(device).cuda_stream)

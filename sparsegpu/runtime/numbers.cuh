@@ -61,6 +61,8 @@ __device__ To convert(From x) {
     return convert<To>(wide);
   } else if constexpr (kSame<From, BFloat16>) {
     return convert<To>(__uint_as_float(unsigned(x.bits) << 16));
+  } else if constexpr (kIsComplex<From> && kSame<To, bool>) {
+    return x.re != 0 || x.im != 0;
   } else if constexpr (kIsComplex<To>) {
     using Real = decltype(To::re);
     if constexpr (kIsComplex<From>) {

@@ -83,7 +83,9 @@ def _from_coordinates(source: Source, dtype: DType, device: int) -> Storage:
     rows, columns = (_index_array(view, site, copy=False) for view in (source.major, source.indices))
     check_range(rows, source.shape[0], "row")
     check_range(columns, source.shape[1], "col")
-    values = copy_to(source.data, site, dtype)
+    # Duplicates are added before a cast to a coarser float, and integers in the type that was asked for.
+    summed = dtype if dtypes.is_exact(source.data.dtype) else dtypes.product_type(source.data.dtype, dtype)
+    values = copy_to(source.data, site, summed)
     arrays = (_sort_on_host if site == HOST else _sort_on_gpu)(values, rows, columns, source.shape)
     data, indices, indptr = map(view_of, arrays)
     storage = _from_rows(Source("csr", source.shape, data, indices, indptr), source.shape, dtype, device, False)

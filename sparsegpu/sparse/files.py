@@ -1,6 +1,10 @@
 """Reads a matrix from a file."""
 
+import bz2
+import gzip
+import io
 import os
+import re
 from typing import Any
 
 import scipy.io
@@ -8,6 +12,12 @@ import scipy.sparse
 
 from sparsegpu.runtime import dtypes
 from sparsegpu.sparse.matrix import CSRArray
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
+_HEADER = re.compile(rb"[^\n]*\n(\s*%[^\n]*\n)*")
+_PLAIN = b"0123456789+- \t\r\n"
+# SciPy reads a number up to its first odd character, so it would take 1,5 for 1 and 1.5D+02 for 1.5.
+_CUT_SHORT = {False: rb"[\d.][^\d.eE\s]|\0", True: rb"\d[^\d.\s]|\.0*[^0\s]|\0"}  # by whether they are integers
 
 
 def load(path: str | os.PathLike[str], *, dtype: Any = None, device: Any = None) -> CSRArray:
@@ -17,15 +27,30 @@ def load(path: str | os.PathLike[str], *, dtype: Any = None, device: Any = None)
     """
     name = os.fsdecode(path)
     dtype = None if dtype is None else dtypes.supported(dtype, "dtype")
+    suffix = os.path.splitext(name)[1].lower()
     try:
-        with open(name, "rb"):  # mmread would report a missing file as a malformed one
-            source = (
-                scipy.sparse.load_npz(name) if name.lower().endswith(".npz") else scipy.io.mmread(name, spmatrix=False)
-            )
+        with _OPENERS.get(suffix, open)(name, "rb") as file:
+            # mmread crashes the process on a last line that has anything after its number but no line end.
+            source = scipy.sparse.load_npz(file) if suffix == ".npz" else _matrix_market(file.read() + b"\n")
         matrix = CSRArray(source, dtype=dtype, device="cpu", copy=False)
     except Exception as error:  # the readers raise many types, some of them private to their decoders
         raise unreadable(name, error) from error
     return matrix.to(device)
+
+
+def _matrix_market(text: bytes) -> Any:
+    rows, columns, _, layout, field, _ = scipy.io.mminfo(io.BytesIO(text))
+    if layout == "array" and not rows * columns:  # mmread would divide by zero
+        return scipy.sparse.csr_array((rows, columns))
+    header = _HEADER.match(text)
+    start, integers = header.end() if header else 0, "integer" in field
+    plain = _PLAIN if integers else _PLAIN + b".eE"
+    odd = len(text.translate(None, plain)) > len(text[:start].translate(None, plain))  # quicker than the search
+    found = re.compile(_CUT_SHORT[integers]).search(text, start) if odd else None
+    if found := found or re.compile(rb"\d[eE][+-]?\s+$").search(text, max(start, len(text) - 64)):
+        line = text.count(b"\n", 0, found.start()) + 1
+        raise ValueError(f"Line {line}: not a valid {field} number")
+    return scipy.io.mmread(io.BytesIO(text), spmatrix=False)
 
 
 def unreadable(name: str, error: Exception) -> ValueError:

@@ -8,15 +8,15 @@ from sparsegpu.dense.copy import copy as copy_on_gpu
 from sparsegpu.dense.transfer import copy_to, view_of
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.devices import HOST, device_name, resolve
+from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import DType
-from sparsegpu.runtime.libraries import as_view
-from sparsegpu.runtime.queues import on_device
+from sparsegpu.runtime.libraries import as_output, as_view
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse import exports
 from sparsegpu.sparse.build import build, check_cast, with_values
 from sparsegpu.sparse.pattern import Pattern
 from sparsegpu.sparse.product import Product
-from sparsegpu.sparse.sources import Source, read_source
+from sparsegpu.sparse.sources import Source, check_same_shape, read_source
 from sparsegpu.sparse.storage import Storage
 
 _PICKLE_VERSION = 1
@@ -43,7 +43,8 @@ class CSRArray:
         self, source: Any, shape: Any = None, dtype: Any = None, *, device: Any = None, copy: bool = True
     ) -> None:
         if isinstance(source, CSRArray):
-            source, shape = source._arrays(), shape or source.shape
+            check_same_shape(shape, source.shape)
+            source, shape = (source._values() if copy else source.data, source.indices, source.indptr), source.shape
         parts = read_source(source, shape)
         dtype = parts.data.dtype if dtype is None else dtypes.supported(dtype, "dtype")
         self._storage = build(parts, dtype, resolve(device, parts.data.device), copy)
@@ -85,14 +86,12 @@ class CSRArray:
             raise TypeError(f"data has the type {view.dtype}, which a matrix of {self.dtype} can't take")
         if values is storage.expose():  # as after `A.data *= 2`
             return
-        if storage.values.view.overlaps_itself():
-            raise ValueError("data can't be assigned: the matrix shares values that overlap themselves")
+        as_output(storage.values.array, "data, which the matrix shares,")
         new = copy_to(view, storage.device, self.dtype)
         if storage.device == HOST:
             storage.values.array[...] = new
         else:
             with storage.queue() as queue:
-                storage.values.wait()
                 copy_on_gpu(queue, view_of(new), storage.values.view)
                 queue.synchronize()
 
@@ -145,8 +144,13 @@ class CSRArray:
         """A copy with conjugated values."""
         if self.dtype.kind != "c":
             return self.copy()
-        with on_device(self._storage.device):
-            return self._holding(copy_to(view_of(self._values().conj()), self._storage.device))
+        if self._storage.device == HOST:
+            return self._holding(self._values().conj())
+        with self._storage.queue() as queue:  # CuPy's conj would flush denormals
+            values, conjugates = self._values(), cupy.ndarray(self.nnz, self.dtype)
+            copy_on_gpu(queue, view_of(values), view_of(conjugates), conjugate=True)
+            queue.synchronize()
+            return self._holding(conjugates)
 
     def copy(self) -> "CSRArray":
         """A matrix with values of its own. It shares the pattern, which never changes."""

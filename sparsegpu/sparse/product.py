@@ -19,6 +19,7 @@ from sparsegpu.sparse.route import route_for
 from sparsegpu.sparse.storage import Storage
 
 ALGORITHMS = ("auto", "cusparse")
+_LONG_SUM = 1 << 14  # SciPy adds terms one by one, which loses float32's accuracy on more than about this many
 
 
 @dataclass(slots=True)
@@ -98,6 +99,9 @@ class Product:
         dense, out, wide = self.dense.leading(self.axis), target.leading(self.axis), dtypes.widened(dtype)
         if not out.size:
             return
+        most_terms = min(pattern.shape[0], pattern.nnz) if self.transposed else pattern.lengths.longest
+        if most_terms > _LONG_SUM and not dtypes.is_exact(dtype):
+            wide = np.promote_types(wide, "float64")
         with np.errstate(all="ignore"):
             if alpha and pattern.nnz:
                 values = self.storage.values.array.astype(dtype, copy=False).astype(wide, copy=False)

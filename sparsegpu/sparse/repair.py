@@ -19,14 +19,14 @@ def _sum_type(dtype: DType) -> DType:
 
 
 @functools.cache
-def instance(value: DType, index: DType, offset: DType) -> Instance:
-    return Instance("sparse/repair.cuh", kernels.template("repair", value, _sum_type(value), index, offset))
+def instance(value: DType, out: DType, index: DType, offset: DType) -> Instance:
+    return Instance("sparse/repair.cuh", kernels.template("repair", value, out, _sum_type(value), index, offset))
 
 
 def repair(queue: Queue, values: View, indices: View, indptr: View, dense: View, out: View, alpha: Scalar) -> None:
-    """`out` holds `alpha * S @ dense`. All are in C order, and `values`, `dense` and `out` have one type."""
+    """`out` holds `alpha * S @ dense`. All are in C order, and `dense` has the type of `values`."""
     pointers = (view.pointer for view in (values, indices, indptr, dense, out))
     scalar = dtypes.scalar_bytes(alpha, _sum_type(out.dtype))
     arguments = _ARGUMENTS.pack(*pointers, scalar, out.size, out.size // out.shape[0], alpha != 1)
-    kernel = kernels.load(instance(out.dtype, indices.dtype, indptr.dtype), queue.device)
+    kernel = kernels.load(instance(values.dtype, out.dtype, indices.dtype, indptr.dtype), queue.device)
     kernel.launch(queue, kernels.grid_for(out.size * out.dtype.itemsize, 64 * kernels.BLOCK), arguments)

@@ -42,9 +42,13 @@ def read_source(source: Any, shape: Any) -> Source:
             "source must be a sparse matrix, a dense 2-D array, (data, indices, indptr) or (data, (row, col)), "
             f"not {type(source).__name__}"
         )
-    if wanted not in (None, found.shape):
-        raise ValueError(f"shape is {wanted}, but source has the shape {found.shape}")
+    check_same_shape(wanted, found.shape)
     return found
+
+
+def check_same_shape(wanted: Any, found: tuple[int, int]) -> None:
+    if wanted is not None and _checked_shape(wanted) != found:
+        raise ValueError(f"shape is {_checked_shape(wanted)}, but source has the shape {found}")
 
 
 def _cupy_sparse_types() -> Any:
@@ -141,5 +145,6 @@ def _from_dense(dense: View) -> Source:
     with on_device(dense.device, dense):
         usable = dense.device == HOST or dense.is_aligned()
         array = shared(dense) if usable else copy_to(dense, dense.device)
-        rows, columns = namespace(dense.device).nonzero(array != np.zeros((), dense.dtype)[()])
+        # CuPy's own comparison would take a denormal for zero.
+        rows, columns = namespace(dense.device).nonzero(copy_to(dense, dense.device, np.dtype(bool)))
         return Source("coo", shape, view_of(array[rows, columns]), view_of(columns), view_of(rows))

@@ -26,6 +26,8 @@ _NEAR_OVERFLOW = (1 << 31) - (1 << 24)
 _MOST_COLUMNS = 65535 * 16  # past this, the grid overflows and results are silently zero
 _COLUMNS_FIXED_IN = 12720  # cusparseGetVersion
 
+_LONG_ROW = 8  # entries on average, from which ALG3 is faster than ALG2
+
 _INDEX_TYPES = {INT32: 2, INT64: 3}  # cusparseIndexType_t
 _ROW_MAJOR = 2
 _CSR_ALG2, _CSR_ALG3 = 6, 12
@@ -38,6 +40,11 @@ class Structure:
     indptr: View
     base: int = 0  # the number of the first column and entry
     operation: int = 0  # cusparseOperation_t
+    prefers_alg3: bool = False
+
+    def suits_alg3(self, dtype: DType) -> bool:
+        """ALG3 repeats its bits, and is alone accurate in 16 bits. It needs preprocessing, and no transpose."""
+        return self.prefers_alg3 or dtypes.is_16_bit_float(dtype)
 
 
 def _is_ready(view: View, dtype: DType) -> bool:
@@ -51,25 +58,27 @@ def _ready(queue: Queue, view: View, dtype: DType) -> View:
 class _Descriptors:
     """The descriptors and workspace for one stream and one size of operands."""
 
-    def __init__(self, queue: Queue, structure: Structure, dtype: DType, columns: int, kept: bool) -> None:
+    def __init__(
+        self, queue: Queue, structure: Structure, types: tuple[DType, DType], columns: int, kept: bool
+    ) -> None:
+        dtype, out_type = types
         (nnz,), kind = structure.indices.shape, DATA_TYPES[dtype.name]
         wide = INT64 in (structure.indices.dtype, structure.indptr.dtype)
         index = INT64 if wide or max(nnz, *structure.shape) >= _NEAR_OVERFLOW else INT32
         indptr, indices = self._arrays = [_ready(queue, it, index) for it in (structure.indptr, structure.indices)]
         self._operation, self._compute_type = structure.operation, dtypes.widened(dtype)
-        # ALG3 is fastest once preprocessed, and the only one accurate in 16 bits. It refuses a transpose.
-        self._algorithm = _CSR_ALG3 if kept or dtypes.is_16_bit_float(dtype) else _CSR_ALG2
-        self.pads = self._algorithm == _CSR_ALG3
+        self._algorithm = _CSR_ALG3 if structure.suits_alg3(dtype) else _CSR_ALG2
         self._preprocesses = kept
         self._workspace: View | None = None
         self._running = threading.Lock()
 
-        types = _INDEX_TYPES[index], _INDEX_TYPES[index], structure.base, kind
+        kinds = _INDEX_TYPES[index], _INDEX_TYPES[index], structure.base, kind
         pending = indices.pointer  # stands in for the arrays that each call sets
-        self._a = cusparse.create_csr(*structure.shape, nnz, indptr.pointer, indices.pointer, pending, *types)
+        self._a = cusparse.create_csr(*structure.shape, nnz, indptr.pointer, indices.pointer, pending, *kinds)
         weakref.finalize(self, cusparse.destroy_sp_mat, self._a).atexit = False
-        heights = structure.shape[::-1] if structure.operation else structure.shape
-        self._c, self._b = (cusparse.create_dn_mat(it, columns, columns, pending, kind, _ROW_MAJOR) for it in heights)
+        rows, inner = structure.shape[::-1] if structure.operation else structure.shape
+        self._b = cusparse.create_dn_mat(inner, columns, columns, pending, kind, _ROW_MAJOR)
+        self._c = cusparse.create_dn_mat(rows, columns, columns, pending, DATA_TYPES[out_type.name], _ROW_MAJOR)
         for descriptor in (self._b, self._c):
             weakref.finalize(self, cusparse.destroy_dn_mat, descriptor).atexit = False
 
@@ -91,9 +100,18 @@ class _Descriptors:
 
 
 def multiply_pattern(
-    queue: Queue, pattern: Pattern, values: View, dense: View, out: View, alpha: Scalar, beta: Scalar, overlaps: bool
+    queue: Queue,
+    pattern: Pattern,
+    values: View,
+    dense: View,
+    out: View,
+    alpha: Scalar,
+    beta: Scalar,
+    overlaps: bool,
+    repeatable: bool = False,
 ) -> None:
-    structure = Structure(pattern.shape, view_of(pattern.indices), view_of(pattern.indptr))
+    alg3 = repeatable or pattern.lengths.mean >= _LONG_ROW
+    structure = Structure(pattern.shape, view_of(pattern.indices), view_of(pattern.indptr), prefers_alg3=alg3)
     # A graph may be replayed on any stream, so it needs a workspace of its own.
     kept = None if queue.is_capturing() else pattern.descriptors
     multiply(queue, structure, values, dense, out, alpha, beta, overlaps, kept)
@@ -112,27 +130,28 @@ def multiply(
 ) -> None:
     """`out = alpha * op(S) @ dense + beta * out`, where nothing is empty."""
     dtype, width = dtypes.product_type(values.dtype, dense.dtype), out.size // out.shape[0]
-    values = _ready(queue, values, dtype)
+    values, pads = _ready(queue, values, dtype), structure.suits_alg3(dtype)
+    out_type = dtype if out.dtype == dtype and not beta else dtypes.widened(dtype)  # so that it is rounded once
     with nvidia.handle(cusparse, queue) as handle:
         if width > _MOST_COLUMNS and cusparse.get_version(handle) < _COLUMNS_FIXED_IN:
-            source, target = packed(queue, dense), queue.scratch(out.shape, dtype)
+            source, target = packed(queue, dense), queue.scratch(out.shape, out_type)
             for first in range(0, width, _MOST_COLUMNS):
                 multiply(queue, structure, values, _band(source, first), _band(target, first), alpha, 0, False, kept)
             change_layout(queue, target, out, beta)
             return
 
         def build() -> _Descriptors:
-            return _Descriptors(queue, structure, dtype, width, kept is not None)
+            return _Descriptors(queue, structure, (dtype, out_type), width, kept is not None)
 
-        descriptors = kept.get((stream_key(queue.stream), dtype, width), build) if kept else build()
+        descriptors = kept.get((stream_key(queue.stream), dtype, out_type, width, pads), build) if kept else build()
         if not _is_ready(dense, dtype):
             dense, original = queue.scratch(dense.shape, dtype), dense
             change_layout(queue, original, dense)
         # A temporary holds the product alone. The old values of `out` join it in the copy back.
-        staged = overlaps or not _is_ready(out, dtype) or (descriptors.pads and beta != 0)
-        target = queue.scratch(out.shape, dtype) if staged else out
+        staged = overlaps or not _is_ready(out, out_type) or (pads and beta != 0)
+        target = queue.scratch(out.shape, out_type) if staged else out
         descriptors.run(queue, handle, values.pointer, dense.pointer, target.pointer, alpha, 0 if staged else beta)
-    if descriptors.pads:
+    if pads:
         repair(queue, values, structure.indices, structure.indptr, dense, target, alpha)
     if staged:
         change_layout(queue, target, out, beta)

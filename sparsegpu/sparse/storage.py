@@ -37,6 +37,8 @@ class Storage:
         """The values, for a user to read or write from now on."""
         if CUPY not in self.writers:
             self.writers += (CUPY,)
+            if self.values.pending:  # products so far were not ordered with CuPy's stream
+                self.values.wait()
         self._reordered = None
         return self.values.array
 
