@@ -9,18 +9,21 @@ from support import BFLOAT16, EXACT, FLOATING
 from sparsegpu.dense.copy import plan_copy
 from sparsegpu.runtime import compiler
 from sparsegpu.runtime.dtypes import FLOAT32, INT32, INT64
-from sparsegpu.sparse import repair, survey, transposition
-from sparsegpu.sparse.formats import gather, row_order
+from sparsegpu.sparse import repair, stopwatch, survey, transposition
+from sparsegpu.sparse.formats import communities, gather, row_order, tiles
 from sparsegpu.sparse.formats.gather_settings import GatherShape
+from sparsegpu.sparse.formats.product_types import product_types
+from sparsegpu.sparse.formats.tiles import TileShape
 
+TILED = ["resident", "staged"]
 ARCHITECTURES = [80, 90, 100]
 HALF, COMPLEX = np.dtype("float16"), np.dtype("complex128")
 
 
-def gathers(value, operand, out, index=INT32, lanes=8, listed=True):
-    types = gather.gather_types(value, operand, out, index, index, index)
+def gathers(value, operand, out, index=INT32, lanes=8, listed=True, rows=1, carries=False):
+    types = product_types(value, operand, out, index, index, index)
     vector = min(16 // operand.itemsize, 32 // types.sum.itemsize)
-    shape = GatherShape(lanes, vector, 1 if lanes < 8 else 2, 4, listed, 4)
+    shape = GatherShape(lanes, vector, 1 if lanes < 8 else 2, 4, listed, rows, carries, 2)
     return [gather.instance(kernel, types, shape) for kernel in ("gather", "finish")]
 
 
@@ -35,6 +38,12 @@ def instances():
         yield copy(dtype, dtype)
     for dtype in FLOATING:
         yield repair.instance(dtype, dtype, INT32, INT32)
+        yield from (tiles.instance(name, product_types(dtype, dtype, dtype), TileShape(128, 4, 9)) for name in TILED)
+    for dtype, row_bytes in [(HALF, 2), (FLOAT32, 4), (FLOAT32, 32)]:
+        yield tiles.instance("resident", product_types(dtype, dtype, dtype), TileShape(row_bytes, 1, 9))
+    yield from gathers(FLOAT32, FLOAT32, FLOAT32, rows=3)
+    yield from gathers(HALF, HALF, HALF, carries=True)
+    yield from (communities.INSTANCE, stopwatch.INSTANCE)
     for lanes, listed in zip([1, 2, 4, 16, 32], itertools.cycle([False, True])):
         yield from gathers(FLOAT32, FLOAT32, FLOAT32, lanes=lanes, listed=listed)
     yield from gathers(INT64, HALF, COMPLEX, index=INT64)

@@ -175,7 +175,7 @@ def test_a_used_matrix_is_pickled_and_multiplies_in_another_process(device, tmp_
 def test_a_version_1_pickle_from_a_gpu_opens_on_the_default_device(device, monkeypatch):
     monkeypatch.setenv("SPARSEGPU_DEVICE", device)
     arrays = np.array([1.0, 2.0]), np.array([2, 0], "int32"), np.array([0, 1, 2], "int32")
-    state = pickle.dumps({"version": 1, "arrays": arrays, "shape": (2, 3), "cpu": False}, protocol=2)
+    state = pickle.dumps({"version": 1, "arrays": arrays, "shape": (2, 3), "cpu": False, "tuned": False}, protocol=2)
     matrix = pickle.loads(b"\x80\x02csparsegpu\nCSRArray\n)\x81" + state[2:-1] + b"b.")
     assert matrix.device.startswith(device)
     assert_same(matrix.toarray(), [[0, 0, 1.0], [2, 0, 0]])

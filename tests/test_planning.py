@@ -16,7 +16,7 @@ from sparsegpu.sparse.route import why_pack, why_stage
 from sparsegpu.sparse.row_lengths import FIRST_OCTAVE, OCTAVES, RowLengths
 from sparsegpu.sparse.survey import survey
 
-LARGE, SMALL = Hardware("large", 90, 132, 2048, 50 << 20), Hardware("small", 75, 40, 1024, 4 << 20)
+LARGE, SMALL = Hardware("large", 90, 132, 2048, 50 << 20, 227 << 10), Hardware("small", 75, 40, 1024, 4 << 20, 64 << 10)
 
 
 def measured(lengths):

@@ -102,3 +102,7 @@ def packed(queue: Queue, source: View, dtype: DType | None = None) -> View:
     target = queue.scratch(source.shape, dtype or source.dtype)
     copy(queue, source, target)
     return target
+
+
+def ready(queue: Queue, view: View, dtype: DType) -> View:
+    return view if view.is_ready(dtype) else packed(queue, view, dtype)

@@ -22,6 +22,7 @@ class Hardware:
     multiprocessors: int
     threads_each: int  # that can be resident on a multiprocessor at once
     l2_bytes: int
+    shared_bytes: int  # the most that one block may have
 
     @property
     def threads(self) -> int:
@@ -37,6 +38,7 @@ def hardware(device: int) -> Hardware:
         multiprocessors=found["multiProcessorCount"],
         threads_each=found["maxThreadsPerMultiProcessor"],
         l2_bytes=found["l2CacheSize"],
+        shared_bytes=found["sharedMemPerBlockOptin"],
     )
 
 

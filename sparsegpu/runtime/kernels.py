@@ -35,12 +35,16 @@ class Kernel:
         self._function = checked(cuda.cuModuleGetFunction(self._module, binary.symbol))
         self._argument_bytes = checked(cuda.cuFuncGetParamInfo(self._function, 0))
 
-    def launch(self, queue: Queue, grid: Grid, arguments: bytes, shared_bytes: int = 0) -> None:
+    def allow_all_shared_memory(self, device: int) -> None:
+        attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(cuda.cuFuncSetAttribute(self._function, attribute, hardware(device).shared_bytes))
+
+    def launch(self, queue: Queue, grid: Grid, arguments: bytes, shared_bytes: int = 0, threads: int = BLOCK) -> None:
         if len(arguments) != self._argument_bytes:
             raise RuntimeError(f"{self._name} takes {self._argument_bytes} bytes, not {len(arguments)}")
         pointer = ctypes.c_char_p(arguments)
         table = ctypes.addressof(pointer)
-        checked(cuda.cuLaunchKernel(self._function, *grid, BLOCK, 1, 1, shared_bytes, queue.stream, table, 0))
+        checked(cuda.cuLaunchKernel(self._function, *grid, threads, 1, 1, shared_bytes, queue.stream, table, 0))
 
 
 @functools.cache

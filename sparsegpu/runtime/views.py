@@ -55,6 +55,10 @@ class View:
     def is_c_contiguous(self) -> bool:
         return _is_c_contiguous(self.shape, self.strides, self.dtype.itemsize)
 
+    def is_ready(self, dtype: DType) -> bool:
+        """Whether NVIDIA's libraries can take it as a C-order array of `dtype`."""
+        return self.dtype == dtype and self.pointer % 16 == 0 and self.is_c_contiguous()
+
     def is_compact(self) -> bool:
         """Whether the elements fill their span, in C order or any other order of the axes."""
         by_stride = sorted(range(len(self.shape)), key=self.strides.__getitem__, reverse=True)

@@ -7,13 +7,13 @@ import scipy.sparse
 
 from sparsegpu.dense.transfer import copy_to, shared, view_of
 from sparsegpu.runtime import dtypes
-from sparsegpu.runtime.devices import HOST, namespace
+from sparsegpu.runtime.devices import HOST
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import INT32, INT64, DType
 from sparsegpu.runtime.libraries import CUPY
 from sparsegpu.runtime.queues import on_device
 from sparsegpu.runtime.views import View
-from sparsegpu.sparse.pattern import Pattern, index_type
+from sparsegpu.sparse.pattern import Pattern, entry_rows, index_type
 from sparsegpu.sparse.product import Product
 from sparsegpu.sparse.sources import Source
 from sparsegpu.sparse.storage import Storage
@@ -40,12 +40,6 @@ def with_values(pattern: Pattern, values: View, dtype: DType, copy: bool) -> Sto
     if not copy and _can_share(values, dtype, pattern.device):
         return Storage(pattern, shared(values), shared_with=values.library)
     return Storage(pattern, copy_to(values, pattern.device, dtype))
-
-
-def entry_rows(indptr: Any, device: int) -> Any:
-    """The row of each entry."""
-    xp = namespace(device)
-    return xp.searchsorted(indptr[1:], xp.arange(int(indptr[-1]), dtype=indptr.dtype), side="right")
 
 
 def _can_share(view: View, dtype: DType, device: int) -> bool:

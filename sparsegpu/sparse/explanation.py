@@ -7,6 +7,7 @@ from sparsegpu.runtime.kernels import BLOCK
 from sparsegpu.runtime.views import View, c_strides
 from sparsegpu.sparse.formats.gather import Gather
 from sparsegpu.sparse.product import Product
+from sparsegpu.sparse.race import Race
 from sparsegpu.sparse.route import route_for
 from sparsegpu.sparse.row_lengths import RowLengths
 
@@ -36,12 +37,16 @@ def _on_gpu(product: Product) -> Iterator[str]:
             yield "Copy: its values are reordered at each call, since they may be written from outside."
     out = View(0, product.shape, c_strides(product.shape, dtype.itemsize), dtype, storage.device, None)
     with storage.queue() as queue:
-        pattern = storage.pattern_for(product.transposed, queue)
-        operands = dense.leading(product.axis), out.leading(product.axis)
-        route = route_for(queue, pattern, storage.dtype, *operands, overlaps=False, blends=False)
+        operand, result = dense.leading(product.axis), out.leading(product.axis)
+        pattern, ready = storage.pattern_for(product.transposed, queue), product.tuned(queue, operand)
+        matrix = ready.format if ready else pattern
+        route = route_for(queue, matrix, storage.dtype, operand, result, overlaps=False, blends=False)
     if route.why_pack:
         yield f"Copy: the dense operand is transposed or packed into a temporary, since {route.why_pack}."
-    yield from _gather(route.gather, pattern.lengths)
+    if ready:
+        yield from _race(ready.race)
+    elif isinstance(route.launcher, Gather):
+        yield from _gather(route.launcher, pattern.lengths)
     if route.why_stage:
         yield f"Copy: the result is transposed out of a temporary, since {route.why_stage}."
     if not route.why_pack and not route.why_stage:
@@ -60,3 +65,13 @@ def _gather(gather: Gather, lengths: RowLengths) -> Iterator[str]:
         split = ", split over blocks and added by a second kernel" if tier.team > BLOCK else ""
         yield f"    {tier.rows} rows with {tier.team} lanes each{split}"
     yield f"  Workspace for partial sums: {gather.workspace_bytes} bytes."
+
+
+def _race(race: Race) -> Iterator[str]:
+    yield f"Kernel: {race.winner}, which won a race at width {race.width}. Tuning took {race.seconds:.2f} s."
+    yield f"  {'time':>12}  {'extra memory':>12}  candidate"
+    for entry in sorted(race.entries, key=lambda entry: entry.microseconds):
+        if entry.why_skipped:
+            yield f"  {'skipped':>12}  {'':12}  {entry.name}: {entry.why_skipped}"
+        else:
+            yield f"  {entry.microseconds:9.1f} us  {entry.size / 1e6:9.1f} MB  {entry.name}"

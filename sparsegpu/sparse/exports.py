@@ -10,8 +10,7 @@ from sparsegpu.runtime.devices import HOST, namespace, resolve
 from sparsegpu.runtime.driver import Deferred
 from sparsegpu.runtime.dtypes import INT64, DType
 from sparsegpu.runtime.queues import on_device
-from sparsegpu.sparse.build import entry_rows
-from sparsegpu.sparse.pattern import Pattern
+from sparsegpu.sparse.pattern import Pattern, entry_rows
 
 _cupy_sparse = Deferred("cupyx.scipy.sparse")
 _torch = Deferred("torch")

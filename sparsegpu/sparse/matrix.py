@@ -11,6 +11,7 @@ from sparsegpu.runtime.devices import HOST, device_name, resolve
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.libraries import as_output, as_view
+from sparsegpu.runtime.queues import on_device
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse import exports
 from sparsegpu.sparse.build import build, check_cast, with_values
@@ -18,6 +19,8 @@ from sparsegpu.sparse.pattern import Pattern
 from sparsegpu.sparse.product import Product
 from sparsegpu.sparse.sources import Source, check_same_shape, read_source
 from sparsegpu.sparse.storage import Storage
+from sparsegpu.sparse.transposition import transposition_of
+from sparsegpu.sparse.tuning import TunedStorage
 
 _PICKLE_VERSION = 1
 
@@ -74,11 +77,16 @@ class CSRArray:
 
     @property
     def data(self) -> Any:
-        """The stored values. The next product sees any write to them. Those of `A.T` are a copy."""
-        return self._values() if self._transposed else self._storage.expose()
+        """The stored values. The next product sees any write to them.
+
+        Those of `A.T`, and of a tuned matrix, are a copy.
+        """
+        return self._values() if self._transposed or self._is_tuned else self._storage.expose()
 
     @data.setter
     def data(self, values: Any) -> None:
+        if self._is_tuned:
+            raise ValueError("data can't be assigned on a tuned matrix, which is frozen; use with_data")
         if self._transposed:
             raise ValueError("data can't be assigned on a transposed view; assign to the original matrix")
         storage, view = self._storage, self._checked_values(values, "data")
@@ -138,7 +146,8 @@ class CSRArray:
         if target == self._storage.device:
             return self
         source = Source("csr", self.shape, *map(view_of, self._arrays()))
-        return _wrap(build(source, self.dtype, target, copy=True))
+        moved = _wrap(build(source, self.dtype, target, copy=True))
+        return moved.tuned() if self._is_tuned else moved
 
     def conj(self) -> "CSRArray":
         """A copy with conjugated values."""
@@ -157,14 +166,34 @@ class CSRArray:
         return self._holding(self._values())
 
     def with_data(self, values: Any) -> "CSRArray":
-        """A matrix that shares this one's pattern and plans, and shares `values` if they are on its device."""
+        """A matrix that shares this one's pattern and plans, and shares `values` if they are on its device.
+
+        From a tuned matrix it is tuned too, with the same choices and its own copy of `values`.
+        """
         view = self._checked_values(values, "values")
         if HOST != view.device != self._storage.device:
             raise ValueError(f"values is on {device_name(view.device)}, but the matrix is on {self.device}")
-        return _wrap(with_values(self._pattern(), view, view.dtype, copy=False))
+        if not isinstance(storage := self._storage, TunedStorage):
+            return _wrap(with_values(self._pattern(), view, view.dtype, copy=False))
+        array = copy_to(view, storage.device)
+        if self._transposed:  # the choices belong to the stored pattern, so the values go back to its order
+            with on_device(storage.device):
+                array, given = array.copy(), array
+                array[transposition_of(storage.pattern).sources] = given
+                array = copy_to(view_of(array), storage.device)
+        matrix = _wrap(TunedStorage(storage.pattern, array, storage.choices))
+        return matrix.T if self._transposed else matrix
+
+    def tuned(self) -> "CSRArray":
+        """A frozen copy, for a matrix that is multiplied many times.
+
+        At the first product of each direction, type and range of widths, it races the formats that could
+        win, and keeps the fastest.
+        """
+        return self if self._is_tuned else _wrap(TunedStorage(self._pattern(), self._values()))
 
     def clear_cache(self) -> None:
-        """Free the plans and the cached transpose. Products rebuild what they need."""
+        """Free the plans and the cached transpose. Products rebuild what they need, without tuning again."""
         self._storage.clear_cache()
 
     def __matmul__(self, other: Any) -> Any:
@@ -175,27 +204,34 @@ class CSRArray:
 
     def __repr__(self) -> str:
         rows, columns = self.shape
-        return f"<CSRArray {rows} x {columns}, {self.nnz} stored entries of {self.dtype}, on {self.device}>"
+        place = f"tuned, on {self.device}" if self._is_tuned else f"on {self.device}"
+        return f"<CSRArray {rows} x {columns}, {self.nnz} stored entries of {self.dtype}, {place}>"
 
     def __copy__(self) -> "CSRArray":
-        return self.copy()
+        return self if self._is_tuned else self.copy()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CSRArray":
-        return self.copy()
+        return self.__copy__()
 
     def __getstate__(self) -> dict[str, Any]:
         arrays = exports.arrays_on(HOST, self._pattern(), self._values(), self.dtype)
-        return {"version": _PICKLE_VERSION, "arrays": arrays, "shape": self.shape, "cpu": self.device == "cpu"}
+        state = {"version": _PICKLE_VERSION, "arrays": arrays, "shape": self.shape, "cpu": self.device == "cpu"}
+        return state | {"tuned": self._is_tuned}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A matrix from a GPU goes to the default device, so that it opens on any machine."""
         if state["version"] > _PICKLE_VERSION:
             raise ValueError(f"this pickle has format version {state['version']}, and needs a newer sparsegpu")
-        self._storage = CSRArray(state["arrays"], state["shape"], device="cpu" if state["cpu"] else None)._storage
+        matrix = CSRArray(state["arrays"], state["shape"], device="cpu" if state["cpu"] else None)
+        self._storage = (matrix.tuned() if state["tuned"] else matrix)._storage
 
     @property
     def _transposed(self) -> bool:
         return self._base is not None
+
+    @property
+    def _is_tuned(self) -> bool:
+        return isinstance(self._storage, TunedStorage)
 
     def _pattern(self) -> Pattern:
         return self._storage.pattern_for(self._transposed)

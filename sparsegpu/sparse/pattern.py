@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from sparsegpu.runtime.devices import namespace
 from sparsegpu.runtime.dtypes import INT32, INT64, DType
 from sparsegpu.runtime.queues import Lasting
 from sparsegpu.sparse.row_lengths import RowLengths
@@ -14,6 +15,12 @@ Plan = TypeVar("Plan")
 def index_type(*counts: int) -> DType:
     """The narrowest of our two index types that holds each of `counts`."""
     return INT32 if max(counts) < 1 << 31 else INT64
+
+
+def entry_rows(indptr: Any, device: int) -> Any:
+    """The row of each entry."""
+    xp = namespace(device)
+    return xp.searchsorted(indptr[1:], xp.arange(int(indptr[-1]), dtype=indptr.dtype), side="right")
 
 
 class Plans:
@@ -33,6 +40,9 @@ class Plans:
                     del self._plans[next(iter(self._plans))]
                 self._plans[key] = plan
         return plan
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._plans
 
     def clear(self) -> None:
         with self._building:

@@ -15,8 +15,11 @@ from sparsegpu.runtime.libraries import as_output
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import Shape, View
 from sparsegpu.sparse import spmm
+from sparsegpu.sparse.formats.base import Format
+from sparsegpu.sparse.pattern import Pattern
 from sparsegpu.sparse.route import route_for
 from sparsegpu.sparse.storage import Storage
+from sparsegpu.sparse.tuning import Ready, TunedStorage
 
 ALGORITHMS = ("auto", "cusparse")
 _LONG_SUM = 1 << 14  # SciPy adds terms one by one, which loses float32's accuracy on more than about this many
@@ -118,6 +121,21 @@ class Product:
                 result = result.astype(blend) + np.array(beta, wide).astype(blend) * out.owner.astype(blend)
             out.owner[...] = result
 
+    def tuned(self, queue: Queue, dense: View) -> Ready | None:
+        """The winning format, for a floating product with a tuned matrix. `dense` has the summed axis first."""
+        if isinstance(self.storage, TunedStorage) and not dtypes.is_exact(self.dtype):
+            return self.storage.ready_for(queue, self.transposed, dense)
+        return None
+
+    def _plain_operands(self, queue: Queue) -> tuple[Pattern, View]:
+        pattern = self.storage.pattern_for(self.transposed, queue)
+        queue.uses(pattern)
+        return pattern, self.storage.values_for(queue, self.transposed)
+
+    def _operands(self, queue: Queue, dense: View) -> tuple[Pattern | Format, View]:
+        ready = self.tuned(queue, dense)
+        return (ready.format, ready.values.view) if ready else self._plain_operands(queue)
+
     def _run_on_gpu(
         self, queue: Queue, target: View, alpha: Scalar, beta: Scalar, algorithm: str, is_new: bool
     ) -> None:
@@ -129,14 +147,14 @@ class Product:
         if alpha and self.storage.pattern.nnz:
             dense = transfer.upload(queue, self.dense) if self.dense.device == HOST else self.dense
             dense, rows = dense.leading(self.axis), out.leading(self.axis)
-            pattern = self.storage.pattern_for(self.transposed, queue)
-            values = self.storage.values_for(queue, self.transposed)
-            queue.uses(pattern)
-            overlaps = not is_new and (rows.may_overlap(dense) or rows.may_overlap(values))
             if algorithm == "cusparse":
+                pattern, values = self._plain_operands(queue)
+                overlaps = rows.may_overlap(dense) or rows.may_overlap(values)
                 spmm.multiply_pattern(queue, pattern, values, dense, rows, alpha, beta, overlaps)
             else:
-                route = route_for(queue, pattern, values.dtype, dense, rows, overlaps, beta != 0)
+                matrix, values = self._operands(queue, dense)
+                overlaps = not is_new and (rows.may_overlap(dense) or rows.may_overlap(values))
+                route = route_for(queue, matrix, self.storage.dtype, dense, rows, overlaps, beta != 0)
                 route.run(queue, values, dense, rows, alpha, beta)
         else:
             scale(queue, out, beta)

@@ -10,7 +10,7 @@ import threading
 import weakref
 from dataclasses import dataclass, replace
 
-from sparsegpu.dense.copy import packed
+from sparsegpu.dense.copy import packed, ready
 from sparsegpu.dense.geam import change_layout
 from sparsegpu.dense.transfer import view_of
 from sparsegpu.runtime import dtypes, nvidia
@@ -21,7 +21,6 @@ from sparsegpu.runtime.views import View
 from sparsegpu.sparse.pattern import Pattern, Plans
 from sparsegpu.sparse.repair import repair
 
-_ALIGNMENT = 16
 _NEAR_OVERFLOW = (1 << 31) - (1 << 24)
 _MOST_COLUMNS = 65535 * 16  # past this, the grid overflows and results are silently zero
 _COLUMNS_FIXED_IN = 12720  # cusparseGetVersion
@@ -47,14 +46,6 @@ class Structure:
         return self.prefers_alg3 or dtypes.is_16_bit_float(dtype)
 
 
-def _is_ready(view: View, dtype: DType) -> bool:
-    return view.dtype == dtype and view.pointer % _ALIGNMENT == 0 and view.is_c_contiguous()
-
-
-def _ready(queue: Queue, view: View, dtype: DType) -> View:
-    return view if _is_ready(view, dtype) else packed(queue, view, dtype)
-
-
 class _Descriptors:
     """The descriptors and workspace for one stream and one size of operands."""
 
@@ -65,7 +56,7 @@ class _Descriptors:
         (nnz,), kind = structure.indices.shape, DATA_TYPES[dtype.name]
         wide = INT64 in (structure.indices.dtype, structure.indptr.dtype)
         index = INT64 if wide or max(nnz, *structure.shape) >= _NEAR_OVERFLOW else INT32
-        indptr, indices = self._arrays = [_ready(queue, it, index) for it in (structure.indptr, structure.indices)]
+        indptr, indices = self._arrays = [ready(queue, it, index) for it in (structure.indptr, structure.indices)]
         self._operation, self._compute_type = structure.operation, dtypes.widened(dtype)
         self._algorithm = _CSR_ALG3 if structure.suits_alg3(dtype) else _CSR_ALG2
         self._preprocesses = kept
@@ -130,7 +121,7 @@ def multiply(
 ) -> None:
     """`out = alpha * op(S) @ dense + beta * out`, where nothing is empty."""
     dtype, width = dtypes.product_type(values.dtype, dense.dtype), out.size // out.shape[0]
-    values, pads = _ready(queue, values, dtype), structure.suits_alg3(dtype)
+    values, pads = ready(queue, values, dtype), structure.suits_alg3(dtype)
     out_type = dtype if out.dtype == dtype and not beta else dtypes.widened(dtype)  # so that it is rounded once
     with nvidia.handle(cusparse, queue) as handle:
         if width > _MOST_COLUMNS and cusparse.get_version(handle) < _COLUMNS_FIXED_IN:
@@ -144,11 +135,11 @@ def multiply(
             return _Descriptors(queue, structure, (dtype, out_type), width, kept is not None)
 
         descriptors = kept.get((stream_key(queue.stream), dtype, out_type, width, pads), build) if kept else build()
-        if not _is_ready(dense, dtype):
+        if not dense.is_ready(dtype):
             dense, original = queue.scratch(dense.shape, dtype), dense
             change_layout(queue, original, dense)
         # A temporary holds the product alone. The old values of `out` join it in the copy back.
-        staged = overlaps or not _is_ready(out, out_type) or (pads and beta != 0)
+        staged = overlaps or not out.is_ready(out_type) or (pads and beta != 0)
         target = queue.scratch(out.shape, out_type) if staged else out
         descriptors.run(queue, handle, values.pointer, dense.pointer, target.pointer, alpha, 0 if staged else beta)
     if pads:

@@ -6,137 +6,23 @@
 // partial sums, which `finish` adds). All meet in a fixed order, so results repeat bit for bit.
 // blockIdx.y and z pick a slab of columns, so that the slab of `dense` in use stays in cache.
 #pragma once
-#include "sparse/formats/row_order.cuh"
-
-constexpr int kWarpShift = 5, kBlockShift = 8;
-static_assert(1 << kWarpShift == kWarp && 1 << kBlockShift == kBlock, "shifts must match the sizes");
-
-template <class Value_,    // of S
-          class Operand_,  // of `dense`
-          class Result_,   // of the product
-          class Sum_,      // what is added in
-          class Out_,      // of `out`
-          class Blend_,    // what beta is applied in
-          class Index_, class Offset_,
-          class Extent_>  // holds the row stride of `dense`, and twice its width
-struct GatherTypes {
-  using Value = Value_;
-  using Operand = Operand_;
-  using Result = Result_;
-  using Sum = Sum_;
-  using Out = Out_;
-  using Blend = Blend_;
-  using Index = Index_;
-  using Offset = Offset_;
-  using Extent = Extent_;
-
-  // An integer operand takes the type of the result first, as it would in NumPy.
-  template <class T>
-  static __device__ Sum term(T x) {
-    return convert<Sum>(convert<Result>(x));
-  }
-};
-
-template <int kColumnLanes_,  // lanes that share one row of `dense`
-          int kVector_,       // columns in one load
-          int kLoads_,        // loads that a lane makes for one entry
-          int kDepth_,        // entries whose loads are in flight before the first multiply
-          bool kListed_,      // whether rows come from the list, or in their own order as one tier
-          int kResidentBlocks_>  // on a multiprocessor, which limits the registers
-struct GatherShape {
-  static constexpr int kColumnLanes = kColumnLanes_, kVector = kVector_, kLoads = kLoads_, kDepth = kDepth_;
-  static constexpr bool kListed = kListed_;
-  static constexpr int kResidentBlocks = kResidentBlocks_;
-  static constexpr bool kFetchesAhead = kColumnLanes == 1;  // only then is the wait for entries a large share
-  static constexpr int kLoadColumns = kColumnLanes * kVector;
-  static constexpr int kHeld = kDepth > kColumnLanes ? kDepth / kColumnLanes : 1;  // entries a lane fetches
-  static constexpr int kSteps = kHeld * kColumnLanes;  // entries that a group fetches at once
-  static_assert(kWarp % kColumnLanes == 0, "a group must not straddle warps");
-  static_assert(kSteps % kDepth == 0, "fetched entries must divide into batches");
-};
-
-// Rows whose teams have one size. Tiers are listed from the largest teams to the smallest.
-struct Tier {
-  unsigned first_block, team_shift;
-  int64 first_row;  // in the list of rows
-};
-
-struct GatherArguments {
-  const void* values;
-  const char* dense;
-  char* out;
-  void* partials;  // one row for each block of a team that has several
-  Scalar alpha, beta;
-  int scales, reads_out;  // whether alpha is not 1, and beta not 0
-
-  const void* indices;
-  const void* indptr;
-  const void* list;
-  int64 width, dense_row_stride, out_row_stride, out_column_stride;  // strides in bytes
-  int out_is_packed, last_tier;                                      // packed: a load's columns move as one
-  Tier tiers[kOctaves];  // the one after the last holds the count of rows
-};
-
-template <class Types, class Shape>
-struct Sums {
-  Pack<typename Types::Sum, Shape::kVector> load[Shape::kLoads];
-
-  template <class Other>
-  __device__ void add(Other other) {
-#pragma unroll
-    for (int j = 0; j < Shape::kLoads; ++j) {
-#pragma unroll
-      for (int v = 0; v < Shape::kVector; ++v) load[j].at[v] = load[j].at[v] + other(j, v);
-    }
-  }
-};
-
-template <class Types, class Shape>
-__device__ typename Types::Extent first_column() {
-  using Extent = typename Types::Extent;
-  const Extent slab = Extent(blockIdx.z) * gridDim.y + blockIdx.y;
-  return slab * Shape::kLoads * Shape::kLoadColumns + threadIdx.x % Shape::kColumnLanes * Shape::kVector;
-}
-
-// Keeps an address in registers. Otherwise the compiler rebuilds it for each load of the innermost loop.
-template <class T>
-__device__ T* settled(T* address) {
-  asm("" : "+l"(address));
-  return address;
-}
-
-// A 32-bit stride is never negative, and the unsigned product takes half the instructions.
-template <class Index, class Extent>
-__device__ int64 row_offset(Index row, Extent stride) {
-  if constexpr (sizeof(Index) == 4 && sizeof(Extent) == 4) {
-    return uint64(unsigned(row)) * unsigned(stride);
-  } else {
-    return int64(row) * stride;
-  }
-}
-
-template <class Offset, bool kListed>
-__device__ ListedRow<Offset> row_at(const GatherArguments& a, Offset at) {
-  if (kListed) return static_cast<const ListedRow<Offset>*>(a.list)[at];
-  const Offset* indptr = static_cast<const Offset*>(a.indptr) + at;
-  return {at, indptr[0], indptr[1] - indptr[0]};
-}
+#include "sparse/formats/gather_parts.cuh"
 
 // The entries that a lane fetches for its group. A column of -1 marks the end of the run.
 template <class Types, class Shape>
 struct Fetched {
   typename Types::Index column[Shape::kHeld];
-  typename Types::Value value[Shape::kHeld];
+  typename Types::Value value[Shape::kHeld][Shape::kRows];
 
   __device__ Fetched(const typename Types::Index* indices, const typename Types::Value* values, int first,
                      unsigned stride, int length) {
 #pragma unroll
     for (int i = 0; i < Shape::kHeld; ++i) {
       const int at = first + i * stride;
-      column[i] = -1, value[i] = {};
-      if (at < length) {
-        column[i] = read_only(indices + at);
-        value[i] = read_only(values + at);
+      column[i] = at < length ? read_only(indices + at) : -1;
+#pragma unroll
+      for (int r = 0; r < Shape::kRows; ++r) {
+        value[i][r] = at < length ? read_only(values + at * Shape::kRows + r) : typename Types::Value{};
       }
     }
   }
@@ -150,11 +36,14 @@ __device__ bool add_batch(Sums<Types, Shape>& sums, const Fetched<Types, Shape>&
   using Load = Pack<typename Types::Operand, Shape::kVector>;
   constexpr int kLanes = Shape::kColumnLanes;
   Load loaded[Shape::kDepth][Shape::kLoads] = {};
+  unsigned rows[Shape::kDepth];
 #pragma unroll
   for (int i = 0; i < Shape::kDepth; ++i) {
     const auto column = from_lane<kLanes>(fetched.column[i / kLanes], first + i);
     if (i == 0 && Shape::kSteps > Shape::kDepth && !__any_sync(kAllLanes, column >= 0)) return false;
-    const Load* row = reinterpret_cast<const Load*>(dense + row_offset(column, row_stride));
+    rows[i] = Shape::kRows > 1 ? column >> kMaskShift : 1;
+    const auto number = Shape::kRows > 1 ? column & ((1 << kMaskShift) - 1) : column;
+    const Load* row = reinterpret_cast<const Load*>(dense + row_offset(number, row_stride));
 #pragma unroll
     for (int j = 0; j < Shape::kLoads; ++j) {
       if (column >= 0 && j * Shape::kLoadColumns < columns_left) loaded[i][j] = read_only(row + j * kLanes);
@@ -162,8 +51,15 @@ __device__ bool add_batch(Sums<Types, Shape>& sums, const Fetched<Types, Shape>&
   }
 #pragma unroll
   for (int i = 0; i < Shape::kDepth; ++i) {
-    const auto value = from_lane<kLanes>(Types::term(fetched.value[i / kLanes]), first + i);
-    sums.add([&](int j, int v) { return value * Types::term(loaded[i][j].at[v]); });
+    typename Types::Sum value[Shape::kRows];
+#pragma unroll
+    for (int r = 0; r < Shape::kRows; ++r) {
+      value[r] = from_lane<kLanes>(Types::term(fetched.value[i / kLanes][r]), first + i);
+    }
+    const auto term = [&](int j, int v) {
+      return value[j / Shape::kLoads] * Types::term(loaded[i][j % Shape::kLoads].at[v]);
+    };
+    sums.add(term, rows[i]);
   }
   return true;
 }
@@ -175,7 +71,7 @@ __device__ Sums<Types, Shape> sum_run(const GatherArguments& a, typename Types::
   using Extent = typename Types::Extent;
   constexpr int kLanes = Shape::kColumnLanes;
   const auto* indices = settled(static_cast<const typename Types::Index*>(a.indices) + begin);
-  const auto* values = settled(static_cast<const typename Types::Value*>(a.values) + begin);
+  const auto* values = settled(static_cast<const typename Types::Value*>(a.values) + int64(begin) * Shape::kRows);
   const Extent column = first_column<Types, Shape>(), columns_left = Extent(a.width) - column;
   const char* dense = settled(a.dense + column * sizeof(typename Types::Operand));
 
@@ -197,6 +93,17 @@ __device__ Sums<Types, Shape> sum_run(const GatherArguments& a, typename Types::
   return sums;
 }
 
+// The groups among the team's first `lanes` lanes take turns over the row's carried sums.
+template <class Types, class Shape>
+__device__ void add_carried(Sums<Types, Shape>& sums, const GatherArguments& a, int row, unsigned lanes) {
+  const int first = a.carried_starts[row] + (threadIdx.x & (lanes - 1)) / Shape::kColumnLanes;
+  const int end = a.carried_starts[row + 1];
+#pragma unroll 4
+  for (int at = first; at < end; at += lanes / Shape::kColumnLanes) {
+    sums.add_stored([&](int j) { return stored_part<Types, Shape>(a, a.carried, at * a.carried_pitch, j); });
+  }
+}
+
 // Adds up a team's sums inside this block. Returns whether this lane holds the total.
 template <class Types, class Shape>
 __device__ bool meet(Sums<Types, Shape>& sums, int team_shift) {
@@ -204,7 +111,7 @@ __device__ bool meet(Sums<Types, Shape>& sums, int team_shift) {
   const unsigned lanes = 1 << min(team_shift, kBlockShift);
 #pragma unroll
   for (unsigned distance = kLanes; distance < kWarp && distance < lanes; distance *= 2) {
-    sums.add([&](int j, int v) { return from_partner(sums.load[j].at[v], distance); });
+    sums.add([&](int j, int v) { return from_partner(sums.part[j].at[v], distance); });
   }
   const bool leads = (threadIdx.x & (lanes - 1)) < kLanes;
   if (lanes > kWarp) {
@@ -215,45 +122,31 @@ __device__ bool meet(Sums<Types, Shape>& sums, int team_shift) {
 #pragma unroll 1
     for (int warp = 1; leads && warp < lanes / kWarp; ++warp) {
       const Sums<Types, Shape> other = own[warp * kLanes];
-      sums.add([&](int j, int v) { return other.load[j].at[v]; });
+      sums.add([&](int j, int v) { return other.part[j].at[v]; });
     }
   }
   return leads;
 }
 
-// Integers wrap in the product's type. A 16-bit float is rounded once, on its way out.
-template <class Result, class Sum>
-__device__ auto as_result(Sum sum) {
-  if constexpr (kIs16BitFloat<Result>) {
-    return sum;
-  } else {
-    return convert<Result>(sum);
-  }
-}
-
 template <class Types, class Shape>
-__device__ void store(const GatherArguments& a, const Sums<Types, Shape>& sums, int64 row) {
-  using Sum = typename Types::Sum;
+__device__ void store(const GatherArguments& a, const Sums<Types, Shape>& sums, int64 team_row) {
   using Out = typename Types::Out;
   using Results = Pack<Out, Shape::kVector>;
 #pragma unroll
-  for (int j = 0; j < Shape::kLoads; ++j) {
-    const auto column = first_column<Types, Shape>() + j * Shape::kLoadColumns;
-    if (column >= typename Types::Extent(a.width)) return;
+  for (int j = 0; j < Shape::kParts; ++j) {
+    const auto column = first_column<Types, Shape>() + j % Shape::kLoads * Shape::kLoadColumns;
+    const int64 row = team_row * Shape::kRows + j / Shape::kLoads;
+    if (column >= typename Types::Extent(a.width) || (Shape::kRows > 1 && row >= a.out_rows)) continue;
     char* out = a.out + row * a.out_row_stride + column * a.out_column_stride;
     const auto element = [&](int v) { return reinterpret_cast<Out*>(out + v * a.out_column_stride); };
     Results results;
 #pragma unroll
     for (int v = 0; v < Shape::kVector; ++v) {
-      results.at[v] = convert<Out>(as_result<typename Types::Result>(sums.load[j].at[v]));
+      results.at[v] = convert<Out>(as_result<typename Types::Result>(sums.part[j].at[v]));
     }
-    if (a.scales || a.reads_out) {
+    if (a.scalars.scales || a.scalars.reads_out) {
 #pragma unroll
-      for (int v = 0; v < Shape::kVector; ++v) {
-        const Sum sum = sums.load[j].at[v];  // a complex 1 would turn an infinity into NaN
-        const auto value = as_result<typename Types::Result>(a.scales ? Sum(a.alpha.as<Sum>() * sum) : sum);
-        results.at[v] = a.reads_out ? blend<typename Types::Blend>(value, a.beta, *element(v)) : convert<Out>(value);
-      }
+      for (int v = 0; v < Shape::kVector; ++v) results.at[v] = a.scalars.applied<Types>(sums.part[j].at[v], element(v));
     }
     if (Shape::kVector == 1 || a.out_is_packed) {
       *reinterpret_cast<Results*>(out) = results;
@@ -262,14 +155,6 @@ __device__ void store(const GatherArguments& a, const Sums<Types, Shape>& sums, 
       for (int v = 0; v < Shape::kVector; ++v) *element(v) = results.at[v];
     }
   }
-}
-
-// Where this lane's load `j` goes among the partial sums of `block`, or null beyond the last column.
-template <class Types, class Shape>
-__device__ auto* partial(const GatherArguments& a, int64 block, int j) {
-  const int64 column = first_column<Types, Shape>() + j * Shape::kLoadColumns;
-  auto* sum = static_cast<typename Types::Sum*>(a.partials) + block * a.width + column;
-  return column < a.width ? reinterpret_cast<Pack<typename Types::Sum, Shape::kVector>*>(sum) : nullptr;
 }
 
 template <class Types, class Shape>
@@ -292,11 +177,14 @@ __global__ void __launch_bounds__(kBlock, Shape::kResidentBlocks) gather(const _
     run.length = share + (warp < extra);
   }
   auto sums = sum_run<Types, Shape>(a, run.begin, run.length, 1 << min(team_shift, kWarpShift));
+  if (Shape::kCarries && has_row && (thread & ((1ull << team_shift) - 1)) < kBlock) {
+    add_carried(sums, a, run.row, 1 << min(team_shift, kBlockShift));
+  }
   if (!meet(sums, team_shift) || !has_row) return;
   if (team_shift <= kBlockShift) return store(a, sums, run.row);
 #pragma unroll
-  for (int j = 0; j < Shape::kLoads; ++j) {
-    if (auto* target = partial<Types, Shape>(a, blockIdx.x, j)) *target = sums.load[j];
+  for (int j = 0; j < Shape::kParts; ++j) {
+    if (auto* target = partial<Types, Shape>(a, blockIdx.x, j)) *target = sums.part[j];
   }
 }
 
@@ -312,12 +200,7 @@ __global__ void __launch_bounds__(kBlock) finish(const __grid_constant__ GatherA
   Sums<Types, Shape> sums = {};
 #pragma unroll 4
   for (int64 block = threadIdx.x / Shape::kColumnLanes; block < blocks; block += kBlock / Shape::kColumnLanes) {
-    Sums<Types, Shape> other = {};
-#pragma unroll
-    for (int j = 0; j < Shape::kLoads; ++j) {
-      if (const auto* source = partial<Types, Shape>(a, first + block, j)) other.load[j] = *source;
-    }
-    sums.add([&](int j, int v) { return other.load[j].at[v]; });
+    sums.add_stored([&](int j) { return partial<Types, Shape>(a, first + block, j); });
   }
   if (meet(sums, kBlockShift)) store(a, sums, row);
 }

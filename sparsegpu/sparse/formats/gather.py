@@ -12,8 +12,17 @@ from sparsegpu.runtime.dtypes import DType, Scalar
 from sparsegpu.runtime.kernels import BLOCK, WARP, template
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import View
-from sparsegpu.sparse.formats.gather_settings import GatherShape, Problem, Tier, choose_shape, choose_tiers
-from sparsegpu.sparse.formats.row_order import row_order_of
+from sparsegpu.sparse.formats.gather_settings import (
+    PLAIN,
+    GatherShape,
+    Problem,
+    Tier,
+    Variant,
+    choose_shape,
+    choose_tiers,
+)
+from sparsegpu.sparse.formats.product_types import ProductTypes, packed_scalars, product_types
+from sparsegpu.sparse.formats.row_order import RowOrder, row_order_of
 from sparsegpu.sparse.pattern import Pattern, index_type
 from sparsegpu.sparse.row_lengths import OCTAVES
 
@@ -21,35 +30,26 @@ LOAD_BYTES = 16  # the widest load
 _SUM_BYTES = 32  # the most that one load's sums may take, or registers run out
 _MOST_GRID_ROWS = 65535
 
-# GatherArguments in gather.cuh: what changes with each call, what does not, and a tier.
-_CALL = struct.Struct("4Q16s16s2i")
-_LAYOUT = struct.Struct("3Q4q2i")
+# GatherArguments in gather_parts.cuh: what changes with each call, what does not, and a tier.
+_CALL = struct.Struct("5Q")
+_LAYOUT = struct.Struct("4Q6q2i")
 _TIER = struct.Struct("2Iq")
 _NO_ROWS = Tier(0, 1)
 
 
-class GatherTypes(NamedTuple):
-    value: DType
-    operand: DType
-    result: DType
-    sum: DType
-    out: DType
-    blend: DType
-    column: DType
-    offset: DType
-    extent: DType
+class Carried(NamedTuple):
+    """Rows of partial sums that the gather adds to its own."""
+
+    starts: int  # the address of each row's first, as int32
+    pitch: int  # in elements
 
 
-@functools.cache
-def gather_types(value: DType, operand: DType, out: DType, *index_types: DType) -> GatherTypes:
-    result = dtypes.product_type(value, operand)
-    sums, blend = dtypes.sum_type(result), dtypes.blend_type(result, out)
-    return GatherTypes(value, operand, result, sums, out, blend, *index_types)
+_NONE_CARRIED = Carried(0, 0)
 
 
 @functools.lru_cache(maxsize=1024)
-def instance(kernel: str, types: GatherTypes, shape: GatherShape) -> Instance:
-    arguments = template("GatherTypes", *types), template("GatherShape", *shape)
+def instance(kernel: str, types: ProductTypes, shape: GatherShape) -> Instance:
+    arguments = str(types), template("GatherShape", *shape)
     return Instance("sparse/formats/gather.cuh", template(kernel, *arguments))
 
 
@@ -66,17 +66,28 @@ class Gather:
     Later calls may pass other arrays that have the same layout and lie at the same offset from 16 bytes.
     """
 
-    def __init__(self, queue: Queue, pattern: Pattern, value_type: DType, dense: View, out: View) -> None:
+    def __init__(
+        self,
+        queue: Queue,
+        pattern: Pattern,
+        value_type: DType,
+        dense: View,
+        out: View,
+        variant: Variant = PLAIN,
+        order: RowOrder | None = None,
+        carried: Carried = _NONE_CARRIED,
+    ) -> None:
         width, row_stride = dense.shape[1], dense.strides[0]
         extent = index_type(row_stride, 2 * width) if row_stride >= 0 else dtypes.INT64
         index_types = pattern.indices.dtype, pattern.indptr.dtype, extent
-        types = self._types = gather_types(value_type, dense.dtype, out.dtype, *index_types)
+        types = self._types = product_types(value_type, dense.dtype, out.dtype, *index_types)
         vector, device = widest_load(dense, types.sum), queue.device
         sizes = dense.dtype.itemsize, types.sum.itemsize
-        problem = Problem(pattern.lengths, dense.shape[0], width, vector, *sizes, hardware(device))
+        lengths = order.lengths if order else pattern.lengths
+        problem = Problem(lengths, dense.shape[0], width, vector, *sizes, hardware(device), variant)
         shape = self.shape = choose_shape(problem)
         self.tiers = choose_tiers(problem, shape)
-        self._order = row_order_of(pattern, queue) if shape.listed else None
+        self._order = (order or row_order_of(pattern, queue)) if shape.listed else None
 
         slabs = -(-width // shape.slab)
         slab_grid = min(slabs, _MOST_GRID_ROWS), -(-slabs // _MOST_GRID_ROWS)
@@ -85,23 +96,27 @@ class Gather:
         self._gather = kernels.load(instance("gather", types, shape), device)
         self._finish = kernels.load(instance("finish", types, shape), device) if split_rows else None
         self._grid, self._finish_grid = (starts[-1][0], *slab_grid), (split_rows, *slab_grid)
-        self.workspace_bytes = split_blocks * width * types.sum.itemsize
+        self.workspace_bytes = split_blocks * shape.rows * width * types.sum.itemsize
         meets_in_block = self.tiers[0].team > WARP
-        self._shared_bytes = meets_in_block * BLOCK // WARP * shape.slab * types.sum.itemsize
+        self._shared_bytes = meets_in_block * BLOCK // WARP * shape.rows * shape.slab * types.sum.itemsize
 
         store_bytes = min(LOAD_BYTES, shape.vector * out.dtype.itemsize)
         packed = out.strides[1] == out.dtype.itemsize and math.gcd(out.pointer, out.strides[0]) % store_bytes == 0
         listing = self._order.list.data.ptr if self._order else 0
-        pointers = pattern.indices.data.ptr, pattern.indptr.data.ptr, listing
-        self._layout = _LAYOUT.pack(*pointers, width, row_stride, *out.strides, packed, len(self.tiers) - 1) + table
+        pointers = pattern.indices.data.ptr, pattern.indptr.data.ptr, listing, *carried
+        self._layout = (
+            _LAYOUT.pack(*pointers, out.shape[0], width, row_stride, *out.strides, packed, len(self.tiers) - 1) + table
+        )
 
-    def run(self, queue: Queue, values: int, dense: int, out: int, alpha: Scalar, beta: Scalar) -> None:
+    def run(
+        self, queue: Queue, values: int, dense: int, out: int, alpha: Scalar, beta: Scalar, carried: int = 0
+    ) -> None:
         """The arrays are given by their addresses."""
         if self._order:
             queue.uses(self._order)
         partials = queue.allocate(self.workspace_bytes) if self._finish else 0
-        scalars = dtypes.scalar_bytes(alpha, self._types.sum), dtypes.scalar_bytes(beta, self._types.blend)
-        arguments = _CALL.pack(values, dense, out, partials, *scalars, alpha != 1, beta != 0) + self._layout
+        scalars = packed_scalars(alpha, beta, self._types.sum, self._types.blend)
+        arguments = _CALL.pack(values, dense, out, partials, carried) + scalars + self._layout
         self._gather.launch(queue, self._grid, arguments, self._shared_bytes)
         if self._finish:
             self._finish.launch(queue, self._finish_grid, arguments, self._shared_bytes)

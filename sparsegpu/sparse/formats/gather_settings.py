@@ -18,6 +18,20 @@ FEWEST_STEPS = 8  # two batches of loads, which take about as long as a team nee
 MOST_STEPS = 512  # bounds the rounding error of one lane's running sum
 
 
+class Variant(NamedTuple):
+    """How a tuned format departs from the plain gather. The defaults are the plain one."""
+
+    lanes_and_loads: tuple[int, int] | None = None
+    listed: bool | None = None
+    warp_scale: float = 1  # of the steps that a lane may take inside a warp
+    block_scale: float = 1  # and beyond one
+    rows: int = 1  # that share each entry's column
+    carries: bool = False
+
+
+PLAIN = Variant()
+
+
 class Problem(NamedTuple):
     lengths: RowLengths
     dense_rows: int
@@ -26,6 +40,7 @@ class Problem(NamedTuple):
     operand_bytes: int  # of an element of the dense operand
     sum_bytes: int
     hardware: Hardware
+    variant: Variant = PLAIN
 
 
 class GatherShape(NamedTuple):
@@ -36,6 +51,8 @@ class GatherShape(NamedTuple):
     loads: int  # loads that a lane makes for one entry
     depth: int  # entries whose loads are in flight at once
     listed: bool  # whether rows are taken by octave, not in their own order
+    rows: int  # adjacent rows of the result that share each entry's column
+    carries: bool  # whether another kernel left partial sums for the rows
     resident_blocks: int  # on a multiprocessor, which limits the registers
 
     @property
@@ -57,14 +74,19 @@ def power_of_two(least: float) -> int:
     return 1 << (math.ceil(least) - 1).bit_length() if least > 1 else 1
 
 
+def is_irregular(lengths: RowLengths) -> bool:
+    """Rows that are alike need no list, and often come from a mesh, whose own order has locality."""
+    return lengths.longest > 2 * lengths.mean + 20
+
+
 def choose_shape(problem: Problem) -> GatherShape:
-    lengths = problem.lengths
-    # Rows that are alike need no list, and often come from a mesh, whose own order has locality.
-    listed = lengths.longest > 2 * lengths.mean + 20
-    lanes, loads = _lanes_and_loads(problem, listed)
+    lengths, variant = problem.lengths, problem.variant
+    listed = is_irregular(lengths) if variant.listed is None else variant.listed
+    lanes, loads = variant.lanes_and_loads or _lanes_and_loads(problem, listed)
     widens = problem.operand_bytes < problem.sum_bytes
-    depth = 2 if loads > 1 and (widens or lengths.mean < SHORT_ROW) else 4
-    return GatherShape(lanes, problem.vector, loads, depth, listed, _resident_blocks(problem, lanes, loads, depth))
+    depth = 2 if loads > 1 and (widens or lengths.mean < SHORT_ROW or loads * variant.rows > 2) else 4
+    blocks = _resident_blocks(problem, lanes, loads, depth)
+    return GatherShape(lanes, problem.vector, loads, depth, listed, variant.rows, variant.carries, blocks)
 
 
 def _lanes_and_loads(problem: Problem, irregular: bool) -> tuple[int, int]:
@@ -88,11 +110,14 @@ def _resident_blocks(problem: Problem, lanes: int, loads: int, depth: int) -> in
     """As many as leave the registers that the inner loop needs. Left alone, the compiler takes far more."""
     columns, sum_words = loads * problem.vector, problem.sum_bytes / 4
     loaded = depth * loads * max(1, problem.vector * problem.operand_bytes / 4)
-    sums = columns * sum_words * (1.5 if problem.operand_bytes < problem.sum_bytes else 1)
-    entries = (2 * depth if lanes == 1 else max(1, depth / lanes)) * (1 + sum_words)
+    rows = problem.variant.rows
+    sums = columns * sum_words * (rows + 0.5 * (problem.operand_bytes < problem.sum_bytes))
+    entries = (2 * depth if lanes == 1 else max(1, depth / lanes)) * (1 + rows * sum_words) + (rows > 1) * (
+        depth + rows
+    )
     addresses = 12 if problem.lengths.mean < SHORT_ROW and depth == 2 else 16
     registers = 8 * math.ceil((loaded + sums + entries + addresses) / 8)
-    return min(65536 // (registers * BLOCK), problem.hardware.threads_each // BLOCK)
+    return max(1, min(65536 // (registers * BLOCK), problem.hardware.threads_each // BLOCK))
 
 
 def choose_tiers(problem: Problem, shape: GatherShape) -> list[Tier]:
@@ -101,8 +126,9 @@ def choose_tiers(problem: Problem, shape: GatherShape) -> list[Tier]:
     # A lane's longest run must end well before the whole product does, so it grows slower than the work.
     work = lengths.nnz * lanes / problem.hardware.threads
     block_steps = min(MOST_STEPS, max(FEWEST_STEPS, power_of_two(3 * work**0.85)))
+    block_steps = min(MOST_STEPS, power_of_two(block_steps * problem.variant.block_scale))
     # Inside a warp, meeting is cheap and more lanes fetch entries in longer stretches.
-    warp_steps = min(block_steps, min(lanes, LINE) * (4 if shape.listed else 16))
+    warp_steps = min(block_steps, min(lanes, LINE) * (4 if shape.listed else 16) * problem.variant.warp_scale)
 
     def team(length: float) -> int:
         size = lanes * power_of_two(length / warp_steps)

@@ -1,0 +1,96 @@
+"""cuBLAS on the matrix with its zeros filled in: on tensor cores, for the 16-bit types."""
+
+import ctypes
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from sparsegpu.dense.copy import copy, ready
+from sparsegpu.dense.transfer import copy_to, view_of
+from sparsegpu.runtime import dtypes, nvidia
+from sparsegpu.runtime.driver import cupy
+from sparsegpu.runtime.dtypes import DType, Scalar
+from sparsegpu.runtime.nvidia import DATA_TYPES, cublas
+from sparsegpu.runtime.queues import Queue
+from sparsegpu.runtime.views import View
+from sparsegpu.sparse.formats.base import Format, Launcher, Task, at_address
+from sparsegpu.sparse.pattern import Pattern, entry_rows
+from sparsegpu.sparse.repair import repair
+
+LEAST_DENSITY = {2: 0.02, 4: 0.15, 8: 0.1, 16: 0.1}  # by the size of an element
+_ALIGNMENT = 16  # elements in a padded row, for the fastest kernels
+_WORKSPACE_BYTES = 32 << 20  # a workspace for each call keeps cuBLAS's bits the same across streams
+_COMPUTE_TYPES = {4: 68, 8: 70}  # CUBLAS_COMPUTE_32F and 64F, by the size of a real number; never TF32
+_NO_16_BIT_REDUCTION = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
+_DEFAULT_ALGORITHM, _AS_IS = -1, 0
+
+
+class _Gemm:
+    def __init__(self, pattern: Pattern, dtype: DType, lead: int, dense: View, out: View) -> None:
+        self._pattern, self._dtype, self._lead, self._dense, self._out = pattern, dtype, lead, dense, out
+        self._structure = view_of(pattern.indices), view_of(pattern.indptr)
+
+    def run(self, queue: Queue, values: int, dense: int, out: int, alpha: Scalar, beta: Scalar) -> None:
+        dtype, wide, (rows, inner) = self._dtype, dtypes.widened(self._dtype), self._pattern.shape
+        operand, result = ready(queue, at_address(self._dense, dense), dtype), at_address(self._out, out)
+        direct = not beta and result.is_ready(dtype)
+        target, width = result if direct else queue.scratch(result.shape, wide), result.shape[1]
+
+        scalars = [ctypes.create_string_buffer(dtypes.scalar_bytes(it, wide)) for it in (alpha, 0)]
+        alpha_at, zero_at = map(ctypes.addressof, scalars)
+        kind, compute = DATA_TYPES[dtype.name], _COMPUTE_TYPES[wide.itemsize // (2 if wide.kind == "c" else 1)]
+        with nvidia.handle(cublas, queue) as handle:
+            cublas.set_math_mode(handle, _NO_16_BIT_REDUCTION)
+            cublas.set_workspace(handle, queue.allocate(_WORKSPACE_BYTES), _WORKSPACE_BYTES)
+            # cuBLAS is column-major, so it sees the transposed product.
+            sizes = _AS_IS, _AS_IS, width, rows, inner
+            inputs = operand.pointer, kind, width, values, kind, self._lead
+            output = target.pointer, DATA_TYPES[target.dtype.name], width
+            cublas.gemm_ex(handle, *sizes, alpha_at, *inputs, zero_at, *output, compute, _DEFAULT_ALGORITHM)
+
+        stored = View(values + rows * self._lead * dtype.itemsize, (), (), dtype, queue.device, None)
+        repair(queue, stored, *self._structure, operand, target, alpha)
+        if not direct:
+            copy(queue, target, result, beta)
+
+
+class Filled(Format):
+    is_sparse = False
+
+    def __init__(self, pattern: Pattern, dtype: DType) -> None:
+        super().__init__(pattern)
+        self._pattern, self._dtype = pattern, dtype
+        self._lead = -(-pattern.shape[1] // _ALIGNMENT) * _ALIGNMENT
+        self.slots = pattern.shape[0] * self._lead + pattern.nnz
+
+    def bytes_with(self, value_type: DType) -> int:
+        return self.slots * self._dtype.itemsize
+
+    def pack(self, values: Any) -> Any:
+        """The full matrix, then CSR's values, from which non-finite results are recomputed."""
+        pattern, size = self._pattern, self._pattern.shape[0] * self._lead
+        packed = cupy.zeros(self.slots, self._dtype)
+        packed[size:] = cast = copy_to(view_of(values), self.device, self._dtype)
+        packed[entry_rows(pattern.indptr, self.device) * self._lead + pattern.indices] = cast
+        return packed
+
+    def bind(self, queue: Queue, value_type: DType, dense: View, out: View) -> Launcher:
+        return _Gemm(self._pattern, self._dtype, self._lead, dense, out)
+
+
+@dataclass(frozen=True)
+class Dense:
+    dtype: DType
+
+    def __str__(self) -> str:
+        return "dense, by cuBLAS"
+
+    def build(self, task: Task) -> Format:
+        return Filled(task.pattern, self.dtype)
+
+
+def recipes(task: Task) -> Iterator[Dense]:
+    shape, dtype = task.pattern.shape, task.result_type
+    if task.pattern.nnz >= LEAST_DENSITY[dtype.itemsize] * math.prod(shape) and max(*shape, task.width) < 1 << 30:
+        yield Dense(dtype)

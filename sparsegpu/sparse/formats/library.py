@@ -1,0 +1,48 @@
+"""cuSPARSE, in the one algorithm that repeats its bits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sparsegpu.runtime.dtypes import DType, Scalar
+from sparsegpu.runtime.queues import Queue
+from sparsegpu.runtime.views import View
+from sparsegpu.sparse import spmm
+from sparsegpu.sparse.formats.base import Format, Launcher, Task, at_address
+from sparsegpu.sparse.pattern import Pattern
+
+
+@dataclass
+class _Spmm:
+    pattern: Pattern
+    values: View
+    dense: View
+    out: View
+
+    def run(self, queue: Queue, values: int, dense: int, out: int, alpha: Scalar, beta: Scalar) -> None:
+        views = at_address(self.values, values), at_address(self.dense, dense), at_address(self.out, out)
+        spmm.multiply_pattern(queue, self.pattern, *views, alpha, beta, overlaps=False, repeatable=True)
+
+
+class _Library(Format):
+    def __init__(self, pattern: Pattern) -> None:
+        super().__init__(pattern)
+        # A pattern of its own, so that the descriptors and their workspace die with this format.
+        self._pattern = Pattern(pattern.shape, pattern.indices, pattern.indptr, pattern.lengths, pattern.device)
+
+    def bind(self, queue: Queue, value_type: DType, dense: View, out: View) -> Launcher:
+        values = View(0, (self._pattern.nnz,), (value_type.itemsize,), value_type, self.device, None)
+        return _Spmm(self._pattern, values, dense, out)
+
+
+@dataclass(frozen=True)
+class Library:
+    def __str__(self) -> str:
+        return "cuSPARSE"
+
+    def build(self, task: Task) -> Format:
+        return _Library(task.pattern)
+
+
+def recipes(task: Task) -> Iterator[Library]:
+    if task.width * task.operand_type.itemsize >= 64:  # it is never near our kernels on narrower operands
+        yield Library()
