@@ -15,7 +15,6 @@ from sparsegpu.sparse.formats.gather_settings import GatherShape
 from sparsegpu.sparse.formats.product_types import product_types
 from sparsegpu.sparse.formats.tiles import TileShape
 
-TILED = ["resident", "staged"]
 ARCHITECTURES = [80, 90, 100]
 HALF, COMPLEX = np.dtype("float16"), np.dtype("complex128")
 
@@ -38,9 +37,9 @@ def instances():
         yield copy(dtype, dtype)
     for dtype in FLOATING:
         yield repair.instance(dtype, dtype, INT32, INT32)
-        yield from (tiles.instance(name, product_types(dtype, dtype, dtype), TileShape(128, 4, 9)) for name in TILED)
+        yield tiles.instance(product_types(dtype, dtype, dtype), TileShape(128, 4, 9))
     for dtype, row_bytes in [(HALF, 2), (FLOAT32, 4), (FLOAT32, 32)]:
-        yield tiles.instance("resident", product_types(dtype, dtype, dtype), TileShape(row_bytes, 1, 9))
+        yield tiles.instance(product_types(dtype, dtype, dtype), TileShape(row_bytes, 1, 9))
     yield from gathers(FLOAT32, FLOAT32, FLOAT32, rows=3)
     yield from gathers(HALF, HALF, HALF, carries=True)
     yield from (communities.INSTANCE, stopwatch.INSTANCE)

@@ -12,7 +12,9 @@ from support import ROOT, random_sparse, run_python, run_script
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_a_notebook_runs(device, path):
     cells = [cell for cell in json.loads(path.read_text("utf-8"))["cells"] if cell["cell_type"] == "code"]
-    printed = run_script("\n".join("".join(cell["source"]) for cell in cells), SPARSEGPU_DEVICE=device)
+    printed = run_script(
+        "\n".join("".join(cell["source"]) for cell in cells), SPARSEGPU_DEVICE=device, MPLBACKEND="agg"
+    )
     assert f"computed on {device}" in printed
 
 

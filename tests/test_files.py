@@ -114,8 +114,8 @@ def test_bad_input_gets_one_line_and_leaves_the_output_alone(folder, capsys, lef
 
 
 def test_a_full_disk_leaves_nothing_half_written(folder, monkeypatch, capsys):
-    def fail(path, array):
-        path.write_text("half")
+    def fail(file, array):
+        file.write(b"half")
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(np, "save", fail)

@@ -9,32 +9,30 @@ from support import FLOATING, assert_product, assert_same, host, put, random_den
 
 import sparsegpu as sg
 from sparsegpu.sparse import race
-from sparsegpu.sparse.formats import dense, grouped, library, plain, renumbered, resident, staged, tiles
+from sparsegpu.sparse.formats import base, dense, grouped, library, plain, renumbered, resident, tiles
 from sparsegpu.sparse.formats.gather_settings import Variant
 
 pytestmark = pytest.mark.gpu
 
 
-def small_tiles(task, buffers=1):
+def small_tiles(task):
     """Several of them, the last not full."""
-    return tiles.tile_shape(task, 128, buffers)._replace(rows=task.pattern.shape[1] // 3 + 2)
+    return tiles.tile_shape(task)._replace(rows=task.pattern.shape[1] // 3 + 2)
 
 
-def with_any_order(task):
+def any_order(pattern):
     """Small matrices have no communities to find, and any order must do."""
-    task.community_order = put(np.random.default_rng(0).permutation(len(task.pattern.indptr) - 1).astype("i4"), "cuda")
-    return renumbered.Renumbered(Variant())
+    return put(np.random.default_rng(0).permutation(pattern.shape[0]).astype("int32"), "cuda")
 
 
 RECIPES = {
     "gather": lambda task: plain.Plain(Variant(plain.lane_choices(task)[-1], True, 0.25, 0.25)),
-    "renumbered": with_any_order,
+    "renumbered": lambda task: renumbered.Renumbered(Variant()),
     "grouped by 2": lambda task: grouped.Grouped(Variant(plain.lane_choices(task)[0], rows=2)),
     "grouped by 3": lambda task: grouped.Grouped(Variant(rows=3)),
     "grouped by 4": lambda task: grouped.Grouped(Variant(rows=4)),
     "resident": lambda task: resident.ResidentTiles(small_tiles(task), "number", 5),
     "resident by popularity": lambda task: resident.ResidentTiles(small_tiles(task), "popularity", 200),
-    "staged": lambda task: staged.recipe(task, small_tiles(task, 2)),
     "dense": lambda task: dense.Dense(task.result_type),
     "cuSPARSE": lambda task: library.Library(),
 }
@@ -48,6 +46,7 @@ def forced(request, monkeypatch):
     entrant = types.SimpleNamespace(recipes=lambda task: [RECIPES[request.param](task)])
     monkeypatch.setattr(race, "FORMATS", [entrant])
     monkeypatch.setattr(race, "MOST_MEMORY", np.inf)
+    monkeypatch.setattr(base, "community_order", any_order)
     made = []
 
     def make(s, dtype=None):

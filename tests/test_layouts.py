@@ -9,7 +9,7 @@ from support import with_row_lengths
 import sparsegpu as sg
 from sparsegpu.runtime.devices import Hardware
 from sparsegpu.runtime.dtypes import FLOAT32
-from sparsegpu.sparse.formats import dense, grouped, plain, renumbered, resident, staged, tiles
+from sparsegpu.sparse.formats import dense, grouped, plain, renumbered, resident, tiles
 from sparsegpu.sparse.formats.base import Task
 from sparsegpu.sparse.formats.gather_settings import Variant
 from sparsegpu.sparse.formats.tiles import STEP_ENTRIES, TileShape
@@ -59,17 +59,6 @@ def test_resident_jobs_and_the_rest_hold_each_entry_once(s, shape, columns_by, p
     np.testing.assert_array_equal(total, s.toarray())
 
 
-@given(s=matrices, shape=shapes, blocks=st.integers(1, 3))
-def test_staged_slices_hold_each_entry_once(s, shape, blocks):
-    built = staged.StagedTiles(shape, blocks).build(task_for(s))
-    total, packed = np.zeros(s.shape), built.pack(s.data)
-    for place, row in enumerate(built.rows):
-        for tile in range(built.tile_count if row >= 0 else 0):
-            steps = built.first_steps[place // shape.runs * built.tile_count + tile :][:2]
-            add_run(total[row], built.columns, packed, shape, steps, place % shape.runs, tile * shape.rows)
-    np.testing.assert_array_equal(total, s.toarray())
-
-
 @given(s=matrices, size=st.sampled_from(grouped.GROUP_SIZES))
 def test_groups_hold_each_entry_once_and_mask_their_padding(s, size):
     built = grouped.Grouped(Variant(rows=size)).build(task_for(s))
@@ -95,12 +84,12 @@ def test_only_formats_that_could_win_enter_the_race():
     blocks = scipy.sparse.kron(scipy.sparse.eye_array(900), np.ones((3, 3)), format="csr")
     scattered, full = with_row_lengths([5] * 900, 5000), with_row_lengths([90] * 50, 200)
     assert {recipe.variant.rows for recipe in grouped.recipes(task_for(blocks))} >= {3}
-    assert not any(list(module.recipes(task_for(scattered, 32))) for module in (grouped, staged, dense, resident))
-    assert all(list(module.recipes(task_for(full, 32))) for module in (plain, staged, dense))
+    assert not any(list(module.recipes(task_for(scattered, 32))) for module in (grouped, dense, resident))
+    assert all(list(module.recipes(task_for(full, 32))) for module in (plain, dense))
 
 
-@given(width=st.integers(1, 300), dtype=st.sampled_from(["f2", "f4", "f8", "c16"]), buffers=st.sampled_from([1, 2]))
-def test_tiles_fit_shared_memory_and_16_bit_columns(width, dtype, buffers):
-    shape = tiles.tile_shape(task_for(with_row_lengths([1], 200_000), width, np.dtype(dtype)), 128, buffers)
-    assert buffers * shape.shared_bytes <= CARD.shared_bytes and shape.rows < 1 << 16
+@given(width=st.integers(1, 300), dtype=st.sampled_from(["f2", "f4", "f8", "c16"]))
+def test_tiles_fit_shared_memory_and_16_bit_columns(width, dtype):
+    shape = tiles.tile_shape(task_for(with_row_lengths([1], 200_000), width, np.dtype(dtype)))
+    assert shape.shared_bytes <= CARD.shared_bytes and shape.rows < 1 << 16
     assert shape.lanes * min(16, shape.row_bytes) <= shape.row_bytes

@@ -5,8 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from sparsegpu.cli.info import info
-from sparsegpu.cli.multiply import multiply
+from sparsegpu.cli import bench, info, multiply
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -17,15 +16,29 @@ def _parser() -> argparse.ArgumentParser:
     product.add_argument("left", metavar="LEFT")
     product.add_argument("right", metavar="RIGHT")
     product.add_argument("-o", "--output", metavar="OUT.npy", required=True, help="where to write the product")
+    summary = "time plain and tuned products with a matrix, beside cuSPARSE and the other libraries installed"
+    timing = commands.add_parser("bench", help=summary, description=summary)
+    timing.add_argument("matrix", metavar="MATRIX", help="a Matrix Market or SciPy .npz file")
+    timing.add_argument("--width", type=int, nargs="+", action="extend", help="of the dense side (default: 1 8 32 128)")
+    timing.add_argument("--plot", metavar="FILE", help="also draw a chart (.png, .svg, .pdf); needs matplotlib")
     commands.add_parser("info", help="show the devices, the versions and the kernel cache")
     return parser
+
+
+def _run(options: argparse.Namespace) -> None:
+    if options.command == "multiply":
+        print(multiply.multiply(options.left, options.right, options.output))
+    elif options.command == "bench":
+        bench.bench(options.matrix, options.width or [1, 8, 32, 128], options.plot)
+    else:
+        print(info.info())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     with warnings.catch_warnings(record=True) as caught:  # held back, so that a failure is one line
         try:
-            print(info() if options.command == "info" else multiply(options.left, options.right, options.output))
+            _run(options)
         except (ValueError, TypeError, RuntimeError, MemoryError, OSError) as error:
             print("sparsegpu: error:", *(str(error).split() or [type(error).__name__]), file=sys.stderr)
             return 1

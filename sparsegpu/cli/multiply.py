@@ -1,13 +1,11 @@
 """`sparsegpu multiply`."""
 
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sparsegpu import load
+from sparsegpu.cli.output import write_whole
 from sparsegpu.sparse.files import unreadable
 from sparsegpu.sparse.matrix import dense_times_sparse, sparse_times_dense
 
@@ -23,7 +21,7 @@ def multiply(left: str, right: str, output: str) -> str:
     else:
         dense, matrix = _load_dense(right), load(left)
         result = sparse_times_dense(matrix, dense, left, right).compute()
-    _save(result, output)
+    write_whole(output, lambda file: np.save(file, result))
     return f"{output}: shape {result.shape}, {result.dtype}, computed on {matrix.device}"
 
 
@@ -33,17 +31,3 @@ def _load_dense(name: str) -> Any:
             return np.lib.format.read_array(file, allow_pickle=False)
     except Exception as error:  # a damaged header can fail anywhere in Python's parser
         raise unreadable(name, error) from error
-
-
-def _save(result: Any, name: str) -> None:
-    """The file appears whole or not at all."""
-    path = Path(name).resolve()
-    if path.exists() and not path.is_file():
-        raise ValueError(f"can't write {name}: it is not a regular file")
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "draft.npy")
-            np.save(draft, result)
-            os.replace(draft, path)
-    except OSError as error:
-        raise ValueError(f"can't write {name}: {error.strerror or error}") from error

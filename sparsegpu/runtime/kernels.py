@@ -30,7 +30,7 @@ def grid_for(count: int, per_block: int = BLOCK) -> Grid:
 class Kernel:
     def __init__(self, instance: Instance, device: int) -> None:
         binary = compiler.build(instance, hardware(device).architecture)
-        self._name = instance.expression
+        self._name, self._can_start_early = instance.expression, hardware(device).architecture >= 90
         self._module = checked(cuda.cuModuleLoadData(binary.cubin))
         self._function = checked(cuda.cuModuleGetFunction(self._module, binary.symbol))
         self._argument_bytes = checked(cuda.cuFuncGetParamInfo(self._function, 0))
@@ -39,12 +39,37 @@ class Kernel:
         attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuFuncSetAttribute(self._function, attribute, hardware(device).shared_bytes))
 
-    def launch(self, queue: Queue, grid: Grid, arguments: bytes, shared_bytes: int = 0, threads: int = BLOCK) -> None:
+    def launch(
+        self,
+        queue: Queue,
+        grid: Grid,
+        arguments: bytes,
+        shared_bytes: int = 0,
+        threads: int = BLOCK,
+        early: bool = False,
+    ) -> None:
+        """An `early` kernel may start before the last one ends, and calls `wait_for_last_kernel` itself."""
         if len(arguments) != self._argument_bytes:
             raise RuntimeError(f"{self._name} takes {self._argument_bytes} bytes, not {len(arguments)}")
         pointer = ctypes.c_char_p(arguments)
         table = ctypes.addressof(pointer)
-        checked(cuda.cuLaunchKernel(self._function, *grid, threads, 1, 1, shared_bytes, queue.stream, table, 0))
+        if early and self._can_start_early:
+            config = cuda.CUlaunchConfig()
+            config.gridDimX, config.gridDimY, config.gridDimZ = grid
+            config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+            config.sharedMemBytes, config.hStream = shared_bytes, queue.stream
+            config.attrs, config.numAttrs = _early_start(), 1
+            checked(cuda.cuLaunchKernelEx(config, self._function, table, 0))
+        else:
+            checked(cuda.cuLaunchKernel(self._function, *grid, threads, 1, 1, shared_bytes, queue.stream, table, 0))
+
+
+@functools.cache
+def _early_start() -> list[object]:
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return [attribute]
 
 
 @functools.cache

@@ -139,3 +139,17 @@ __device__ T from_partner(T value, int distance) {
 // For kernels whose threads take turns over a list.
 __device__ inline int64 first_turn() { return int64(blockIdx.x) * kBlock + threadIdx.x; }
 __device__ inline int64 turn_length() { return int64(gridDim.x) * kBlock; }
+
+// A kernel that is launched early may start once every block of the last one has called this, or ended.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// After this, the last kernel has ended and its writes can be read.
+__device__ inline void wait_for_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

@@ -10,11 +10,11 @@ from sparsegpu.dense.transfer import view_of
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import View
-from sparsegpu.sparse.formats import dense, grouped, library, plain, renumbered, resident, staged
+from sparsegpu.sparse.formats import dense, grouped, library, plain, renumbered, resident
 from sparsegpu.sparse.formats.base import Format, Recipe, Task
 from sparsegpu.sparse.stopwatch import Stopwatch
 
-FORMATS: list[Any] = [plain, renumbered, grouped, resident, staged, dense, library]
+FORMATS: list[Any] = [plain, renumbered, grouped, resident, dense, library]
 
 MARGIN = 0.98  # a later candidate must be this much faster, so that noise does not displace a simpler one
 MOST_MEMORY = 2  # for a sparse format, over the bytes of CSR

@@ -39,6 +39,7 @@ __device__ Out recomputed(const RepairArguments<Value, Out, Index, Offset>& a, i
 
 template <class Value, class Out, class Sum, class Index, class Offset>
 __global__ void repair(const __grid_constant__ RepairArguments<Value, Out, Index, Offset> a) {
+  wait_for_last_kernel();
   constexpr int kEach = 16 / sizeof(Out);
   for (int64 first = first_turn() * kEach; first < a.count; first += turn_length() * kEach) {
     bool clean = first + kEach <= a.count;

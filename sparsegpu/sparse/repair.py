@@ -29,4 +29,4 @@ def repair(queue: Queue, values: View, indices: View, indptr: View, dense: View,
     scalar = dtypes.scalar_bytes(alpha, _sum_type(out.dtype))
     arguments = _ARGUMENTS.pack(*pointers, scalar, out.size, out.size // out.shape[0], alpha != 1)
     kernel = kernels.load(instance(values.dtype, out.dtype, indices.dtype, indptr.dtype), queue.device)
-    kernel.launch(queue, kernels.grid_for(out.size * out.dtype.itemsize, 64 * kernels.BLOCK), arguments)
+    kernel.launch(queue, kernels.grid_for(out.size * out.dtype.itemsize, 32 * kernels.BLOCK), arguments, early=True)

@@ -25,7 +25,8 @@ _NEAR_OVERFLOW = (1 << 31) - (1 << 24)
 _MOST_COLUMNS = 65535 * 16  # past this, the grid overflows and results are silently zero
 _COLUMNS_FIXED_IN = 12720  # cusparseGetVersion
 
-_LONG_ROW = 8  # entries on average, from which ALG3 is faster than ALG2
+# ALG3 is the faster, except where short rows meet a wide operand.
+_SHORT_ROW, _WIDE_BYTES = 32, 512
 
 _INDEX_TYPES = {INT32: 2, INT64: 3}  # cusparseIndexType_t
 _ROW_MAJOR = 2
@@ -101,7 +102,8 @@ def multiply_pattern(
     overlaps: bool,
     repeatable: bool = False,
 ) -> None:
-    alg3 = repeatable or pattern.lengths.mean >= _LONG_ROW
+    is_wide = dense.size // dense.shape[0] * dense.dtype.itemsize >= _WIDE_BYTES
+    alg3 = repeatable or pattern.lengths.mean >= _SHORT_ROW or not is_wide
     structure = Structure(pattern.shape, view_of(pattern.indices), view_of(pattern.indptr), prefers_alg3=alg3)
     # A graph may be replayed on any stream, so it needs a workspace of its own.
     kept = None if queue.is_capturing() else pattern.descriptors

@@ -25,10 +25,10 @@ class Stopwatch:
         self._grid = card.threads // kernels.BLOCK, 1, 1
 
     def microseconds(self, run: Callable[[], object], hopeless: float = float("inf")) -> float:
-        """The median time. A run that takes longer than `hopeless` is not repeated."""
+        """The median time. Two runs that take longer than `hopeless` are enough."""
         run()
         times = [self._once(run)]
-        while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_US and min(times) < hopeless:
+        while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_US and (len(times) < 2 or min(times) < hopeless):
             times.append(self._once(run))
         return statistics.median_low(times)
 

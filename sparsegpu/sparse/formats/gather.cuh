@@ -160,6 +160,7 @@ __device__ void store(const GatherArguments& a, const Sums<Types, Shape>& sums, 
 template <class Types, class Shape>
 __global__ void __launch_bounds__(kBlock, Shape::kResidentBlocks) gather(const __grid_constant__ GatherArguments a) {
   using Offset = typename Types::Offset;
+  let_next_kernel_start();
   int tier = Shape::kListed ? a.last_tier : 0;
   while (Shape::kListed && blockIdx.x < a.tiers[tier].first_block) --tier;
   const int team_shift = a.tiers[tier].team_shift;
@@ -177,6 +178,7 @@ __global__ void __launch_bounds__(kBlock, Shape::kResidentBlocks) gather(const _
     run.length = share + (warp < extra);
   }
   auto sums = sum_run<Types, Shape>(a, run.begin, run.length, 1 << min(team_shift, kWarpShift));
+  if (Shape::kCarries) wait_for_last_kernel();
   if (Shape::kCarries && has_row && (thread & ((1ull << team_shift) - 1)) < kBlock) {
     add_carried(sums, a, run.row, 1 << min(team_shift, kBlockShift));
   }
@@ -196,6 +198,7 @@ __global__ void __launch_bounds__(kBlock) finish(const __grid_constant__ GatherA
   const int64 blocks = int64(1) << (a.tiers[tier].team_shift - kBlockShift);
   const int64 first = a.tiers[tier].first_block + (blockIdx.x - a.tiers[tier].first_row) * blocks;
   const int64 row = row_at<typename Types::Offset, Shape::kListed>(a, blockIdx.x).row;
+  wait_for_last_kernel();
 
   Sums<Types, Shape> sums = {};
 #pragma unroll 4

@@ -117,9 +117,9 @@ class Gather:
         partials = queue.allocate(self.workspace_bytes) if self._finish else 0
         scalars = packed_scalars(alpha, beta, self._types.sum, self._types.blend)
         arguments = _CALL.pack(values, dense, out, partials, carried) + scalars + self._layout
-        self._gather.launch(queue, self._grid, arguments, self._shared_bytes)
+        self._gather.launch(queue, self._grid, arguments, self._shared_bytes, early=self.shape.carries)
         if self._finish:
-            self._finish.launch(queue, self._finish_grid, arguments, self._shared_bytes)
+            self._finish.launch(queue, self._finish_grid, arguments, self._shared_bytes, early=True)
 
 
 def _tier_table(tiers: list[Tier]) -> tuple[bytes, list[tuple[int, int]]]:

@@ -59,7 +59,9 @@ def recipes(task: Task) -> Iterator[Grouped]:
     if not task.fits_32_bits or task.pattern.shape[1] > 1 << MASK_SHIFT:
         return
     for size in GROUP_SIZES:
-        if _sharing(task, size) >= max(LEAST_SHARING, size / 2.5):
+        value_bytes = task.value_type.itemsize
+        within_memory = (4 + size * value_bytes) / (4 + 2 * value_bytes)  # the sharing at twice CSR's bytes
+        if _sharing(task, size) >= max(LEAST_SHARING, within_memory):
             for choice in lane_choices(task):
                 if choice[1] * size <= 8:
                     yield from (Grouped(Variant(choice, warp_scale=scale, rows=size)) for scale in (0.5, 1, 4))

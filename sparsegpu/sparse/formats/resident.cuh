@@ -28,6 +28,7 @@ __global__ void __launch_bounds__(kResidentWarps * kWarp, 1) resident(const __gr
   extern __shared__ uint4 shared[];
   char* tile = reinterpret_cast<char*>(shared);
   const int warp = threadIdx.x / kWarp, seat = threadIdx.x % kWarp / Shape::kLanes;
+  let_next_kernel_start();
   // Blocks that take the same pieces for different slabs run together, and share the entries in L2.
   const int turns = a.pieces * a.slabs;
   for (int turn = blockIdx.x * turns / gridDim.x; turn < (blockIdx.x + 1) * turns / gridDim.x; ++turn) {
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(kResidentWarps * kWarp, 1) resident(const __gr
       start_tile<Shape>(tile, a.tiles, job->tile, slab);
       Steps<Shape> steps(a.tiles, a.first_steps[slice]);
       int end = a.first_steps[slice + 1];
-      finish_tiles();
+      finish_tile();
       for (; slice < last; ++slice) {
         const int slot = a.slots[slice * Shape::kRuns + seat], next_end = a.first_steps[slice + 2];
         typename Steps<Shape>::Sums sums = {};

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sparsegpu.runtime import kernels
 from sparsegpu.runtime.devices import hardware, namespace
 from sparsegpu.runtime.dtypes import INT32, DType, Scalar
 from sparsegpu.runtime.queues import Queue
@@ -37,7 +38,8 @@ class _Band:
         self.partial_bytes = built.partial_rows * pitch * types.sum.itemsize
         self._rest_offset = len(layout.columns) * value_type.itemsize
         self._shared_bytes = shape.shared_bytes
-        self._kernel = tiles.load_kernel("resident", types, shape, queue.device)
+        self._kernel = kernels.load(tiles.instance(types, shape), queue.device)
+        self._kernel.allow_all_shared_memory(queue.device)
         self._grid = min(pieces * slabs, hardware(queue.device).multiprocessors), 1, 1
         pointers = (array.data.ptr for array in (layout.first_steps, layout.slots, layout.jobs, layout.first_jobs))
         self._layout = tiles.layout_bytes(layout.columns, built.order, dense, shape)
@@ -87,10 +89,11 @@ class ResidentTiles:
     shape: TileShape
     columns_by: str  # "number", "popularity" or "community"
     pieces: int
+    slices_each: int = 2  # at least, for each warp: more balance better, and leave more partial sums
 
     def __str__(self) -> str:
-        shape = self.shape
-        return f"resident, tiles of {shape.rows} x {shape.row_bytes} bytes by {self.columns_by}, {shape.lanes} lanes"
+        tile = f"{self.shape.rows} x {self.shape.row_bytes} bytes by {self.columns_by}"
+        return f"resident, tiles of {tile}, {self.shape.lanes} lanes, {self.slices_each} slices"
 
     def build(self, task: Task) -> Format | None:
         xp, order, ranks = namespace(task.pattern.device), None, None
@@ -98,7 +101,7 @@ class ResidentTiles:
             order = task.community_order if self.columns_by == "community" else _by_popularity(task)[0]
             ranks = xp.empty(len(order), INT32)
             ranks[order] = xp.arange(len(order), dtype=INT32)
-        layout = lay_out(task, self.shape, ranks, self.pieces)
+        layout = lay_out(task, self.shape, ranks, self.pieces, self.slices_each)
         return Resident(layout, self.shape, order) if layout else None
 
 
@@ -127,7 +130,7 @@ def _column_orders(task: Task, shape: TileShape) -> Iterator[str]:
 
 
 def recipes(task: Task) -> Iterator[ResidentTiles]:
-    shape, size = tiles.tile_shape(task, 128), task.operand_type.itemsize
+    shape, size = tiles.tile_shape(task), task.operand_type.itemsize
     if shape and task.pattern.nnz >= FEWEST_ENTRIES:
         slabs = tiles.slabs_in(min(power_of_two(task.width), BAND_BYTES // size), size, shape)
         pieces = task.hardware.multiprocessors // math.gcd(task.hardware.multiprocessors, slabs)

@@ -42,7 +42,7 @@ class _Runs:
     entries: Any  # the CSR entries of all the runs, one run after another
 
 
-def lay_out(task: Task, shape: TileShape, ranks: Any, pieces: int) -> ResidentLayout | None:
+def lay_out(task: Task, shape: TileShape, ranks: Any, pieces: int, slices_each: int) -> ResidentLayout | None:
     """`ranks` gives each dense row's place in the tiles, unless that is its own number."""
     pattern, xp = task.pattern, namespace(task.pattern.device)
     ranked = pattern.indices if ranks is None else ranks[pattern.indices]
@@ -51,8 +51,8 @@ def lay_out(task: Task, shape: TileShape, ranks: Any, pieces: int) -> ResidentLa
         return None
 
     # Long runs are cut, so that each warp has a few slices and the rounding error of a sum is bounded.
-    most = len(runs.entries) // (pieces * WARPS * shape.runs * 2) // STEP_ENTRIES * STEP_ENTRIES
-    cuts = -(-runs.lengths // min(MOST_STEPS, max(8 * STEP_ENTRIES, most)))
+    most = len(runs.entries) // (pieces * WARPS * shape.runs * slices_each) // STEP_ENTRIES * STEP_ENTRIES
+    cuts = -(-runs.lengths // min(MOST_STEPS, max(4 * STEP_ENTRIES, most)))
     of_run, number = _expanded(cuts, xp)
     sizes = (tiles.steps_in(-(-runs.lengths // cuts)) * STEP_ENTRIES)[of_run]
     lengths = xp.minimum(sizes, runs.lengths[of_run] - number * sizes)

@@ -1,4 +1,4 @@
-// What the formats that keep a tile of `dense` in shared memory have in common.
+// A tile of `dense` in shared memory, and the entries that use it.
 //
 // kLanes lanes own a run of one row's entries, and hold its sums for a slab of kRowBytes of each dense row.
 // The runs of a warp make a slice, whose entries are stored step by step, four from each run, so that the
@@ -51,8 +51,8 @@ __device__ void start_copy(void* shared, const void* global) {
   }
 }
 
-// After this, the whole block may read the tiles that it has started to load.
-__device__ inline void finish_tiles() {
+// After this, the whole block may read the tile that it has started to load.
+__device__ inline void finish_tile() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif

@@ -1,10 +1,9 @@
-"""What the formats that keep a tile of the dense operand in shared memory have in common. See tiles.cuh."""
+"""The shape of a tile of the dense operand in shared memory, and of the entries that use it. See tiles.cuh."""
 
 import math
 import struct
 from typing import Any, NamedTuple
 
-from sparsegpu.runtime import kernels
 from sparsegpu.runtime.compiler import Instance
 from sparsegpu.runtime.kernels import WARP, template
 from sparsegpu.runtime.views import View
@@ -15,6 +14,7 @@ from sparsegpu.sparse.formats.product_types import ProductTypes
 STEP_ENTRIES = 4
 SPARE_STEPS = 8
 THREADS = 1024
+ROW_BYTES = 128  # of a slab: the least that is free of bank conflicts, so that a tile has the most rows
 L1_BYTES = 34 << 10  # shared memory left unused, since loads in flight need room in L1
 _SUM_BYTES = 64  # of one lane, or registers run out
 
@@ -36,14 +36,14 @@ class TileShape(NamedTuple):
         return -(-(self.rows + 1) * self.row_bytes // 16) * 16
 
 
-def tile_shape(task: Task, most_row_bytes: int, buffers: int = 1, lanes: int = 1) -> TileShape | None:
+def tile_shape(task: Task, lanes: int = 1) -> TileShape | None:
     """With at least `lanes` lanes to a run. None if the types leave a lane too many sums."""
     size, columns = task.operand_type.itemsize, task.pattern.shape[1]
-    row_bytes = min(most_row_bytes, power_of_two(task.width) * size)
+    row_bytes = min(ROW_BYTES, power_of_two(task.width) * size)
     lanes = max(lanes, row_bytes // size * task.sum_bytes // _SUM_BYTES)
     if lanes > max(1, row_bytes // 16) or not task.fits_32_bits:
         return None
-    most = min((1 << 16) - 1, (task.hardware.shared_bytes - L1_BYTES) // buffers // row_bytes - 1)
+    most = min((1 << 16) - 1, (task.hardware.shared_bytes - L1_BYTES) // row_bytes - 1)
     return TileShape(row_bytes, lanes, math.ceil(columns / math.ceil(columns / most)))
 
 
@@ -64,15 +64,9 @@ def slots_in(steps: int, shape: TileShape) -> int:
     return (steps + SPARE_STEPS) * shape.runs * STEP_ENTRIES
 
 
-def instance(kernel: str, types: ProductTypes, shape: TileShape) -> Instance:
-    expression = template(kernel, template("TileShape", str(types), shape.row_bytes, shape.lanes))
-    return Instance(f"sparse/formats/{kernel}.cuh", expression)
-
-
-def load_kernel(kernel: str, types: ProductTypes, shape: TileShape, device: int) -> kernels.Kernel:
-    loaded = kernels.load(instance(kernel, types, shape), device)
-    loaded.allow_all_shared_memory(device)
-    return loaded
+def instance(types: ProductTypes, shape: TileShape) -> Instance:
+    expression = template("resident", template("TileShape", str(types), shape.row_bytes, shape.lanes))
+    return Instance("sparse/formats/resident.cuh", expression)
 
 
 def layout_bytes(columns: Any, dense_order: Any, dense: View, shape: TileShape) -> bytes:
