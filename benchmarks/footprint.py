@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 
 import cupy
 import matrices
@@ -47,6 +48,7 @@ def first_product_seconds(shape: tuple[int, int], product: str) -> float:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", module="matrices")
     print(f"On {torch.cuda.get_device_name()}")
     for shape, product in [((20_000, 32), "A @ dense"), ((32, 20_000), "dense @ A")]:
         print(f"first {product}: {first_product_seconds(shape, product):.2f} s")

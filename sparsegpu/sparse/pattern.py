@@ -41,9 +41,6 @@ class Plans:
                 self._plans[key] = plan
         return plan
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._plans
-
     def clear(self) -> None:
         with self._building:
             self._plans.clear()

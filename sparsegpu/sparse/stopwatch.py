@@ -2,6 +2,7 @@
 
 import statistics
 import struct
+import time
 from collections.abc import Callable
 
 from sparsegpu.runtime import kernels
@@ -11,7 +12,8 @@ from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.queues import Queue
 
 INSTANCE = Instance("sparse/stopwatch.cuh", "settle<4>")
-_HOST_CYCLES = 400_000  # about 0.2 ms, in which the host queues the timed call
+_LEAST_HOLD_US, _MOST_HOLD_US = 200, 5000  # for which the GPU idles, while the host queues the timed call
+_CYCLES_PER_US = 2500  # above any GPU's clock, so that a hold is never short
 _MOST_RUNS = 5
 _ENOUGH_US = 1500  # of timed work, after which more runs would change little
 
@@ -21,7 +23,6 @@ class Stopwatch:
         """`queue` is on CuPy's current stream."""
         card, self._queue = hardware(queue.device), queue
         self._filler = cupy.zeros(2 * card.l2_bytes, "uint8")
-        self._arguments = struct.pack("Q2q", self._filler.data.ptr, len(self._filler) // 16, _HOST_CYCLES)
         self._grid = card.threads // kernels.BLOCK, 1, 1
 
     def microseconds(self, run: Callable[[], object], hopeless: float = float("inf")) -> float:
@@ -32,11 +33,16 @@ class Stopwatch:
             times.append(self._once(run))
         return statistics.median_low(times)
 
-    def _once(self, run: Callable[[], object]) -> float:
+    def _once(self, run: Callable[[], object], hold: float = _LEAST_HOLD_US) -> float:
         start, stop = cupy.cuda.Event(), cupy.cuda.Event()
-        kernels.load(INSTANCE, self._queue.device).launch(self._queue, self._grid, self._arguments)
+        arguments = struct.pack("Q2q", self._filler.data.ptr, len(self._filler) // 16, int(hold * _CYCLES_PER_US))
+        kernels.load(INSTANCE, self._queue.device).launch(self._queue, self._grid, arguments)
+        began = time.perf_counter()
         start.record()
         run()
         stop.record()
+        queueing = (time.perf_counter() - began) * 1e6
         stop.synchronize()
+        if hold < queueing and hold < _MOST_HOLD_US:  # the GPU waited for the host, and that was counted
+            return self._once(run, min(2 * queueing, _MOST_HOLD_US))
         return float(cupy.cuda.get_elapsed_time(start, stop)) * 1e3

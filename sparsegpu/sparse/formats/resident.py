@@ -25,6 +25,7 @@ from sparsegpu.sparse.formats.tiles import TileShape
 
 BAND_BYTES = 512  # of each dense row that one pair of launches takes, which bounds the partial sums
 FEWEST_ENTRIES = 1 << 18  # below this, the second launch costs more than the tiles save
+FEW_ENTRIES = 1 << 23  # below this, runs must be cut to keep all lanes busy, so wider groups may win
 _TAIL = struct.Struct("4Q2i")
 
 
@@ -89,11 +90,10 @@ class ResidentTiles:
     shape: TileShape
     columns_by: str  # "number", "popularity" or "community"
     pieces: int
-    slices_each: int = 2  # at least, for each warp: more balance better, and leave more partial sums
 
     def __str__(self) -> str:
         tile = f"{self.shape.rows} x {self.shape.row_bytes} bytes by {self.columns_by}"
-        return f"resident, tiles of {tile}, {self.shape.lanes} lanes, {self.slices_each} slices"
+        return f"resident, tiles of {tile}, {self.shape.lanes} lanes"
 
     def build(self, task: Task) -> Format | None:
         xp, order, ranks = namespace(task.pattern.device), None, None
@@ -101,7 +101,7 @@ class ResidentTiles:
             order = task.community_order if self.columns_by == "community" else _by_popularity(task)[0]
             ranks = xp.empty(len(order), INT32)
             ranks[order] = xp.arange(len(order), dtype=INT32)
-        layout = lay_out(task, self.shape, ranks, self.pieces, self.slices_each)
+        layout = lay_out(task, self.shape, ranks, self.pieces)
         return Resident(layout, self.shape, order) if layout else None
 
 
@@ -136,3 +136,5 @@ def recipes(task: Task) -> Iterator[ResidentTiles]:
         pieces = task.hardware.multiprocessors // math.gcd(task.hardware.multiprocessors, slabs)
         for columns_by in _column_orders(task, shape):
             yield ResidentTiles(shape, columns_by, pieces)
+            if task.pattern.nnz < FEW_ENTRIES and shape.lanes < shape.row_bytes // 16:
+                yield ResidentTiles(shape._replace(lanes=2 * shape.lanes), columns_by, pieces)

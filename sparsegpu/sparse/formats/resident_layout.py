@@ -23,8 +23,8 @@ SLICE_COST = 1.5  # of writing a slice's sums, in steps
 @dataclass
 class ResidentLayout:
     columns: Any  # of the entries in runs, within their tile
-    first_steps: Any  # of each slice; the total comes twice at the end
-    slots: Any  # for each seat of each slice, its row of partial sums, or -1
+    first_steps: Any  # of each slice; the total comes three times at the end
+    slots: Any  # for each seat of each slice, its row of partial sums, or -1; one spare slice follows
     jobs: Any
     first_jobs: Any
     first_slots: Any  # for each row of the matrix
@@ -42,7 +42,7 @@ class _Runs:
     entries: Any  # the CSR entries of all the runs, one run after another
 
 
-def lay_out(task: Task, shape: TileShape, ranks: Any, pieces: int, slices_each: int) -> ResidentLayout | None:
+def lay_out(task: Task, shape: TileShape, ranks: Any, pieces: int) -> ResidentLayout | None:
     """`ranks` gives each dense row's place in the tiles, unless that is its own number."""
     pattern, xp = task.pattern, namespace(task.pattern.device)
     ranked = pattern.indices if ranks is None else ranks[pattern.indices]
@@ -51,15 +51,15 @@ def lay_out(task: Task, shape: TileShape, ranks: Any, pieces: int, slices_each: 
         return None
 
     # Long runs are cut, so that each warp has a few slices and the rounding error of a sum is bounded.
-    most = len(runs.entries) // (pieces * WARPS * shape.runs * slices_each) // STEP_ENTRIES * STEP_ENTRIES
-    cuts = -(-runs.lengths // min(MOST_STEPS, max(4 * STEP_ENTRIES, most)))
+    most = len(runs.entries) // (pieces * WARPS * shape.runs * 2) // STEP_ENTRIES * STEP_ENTRIES
+    cuts = -(-runs.lengths // min(MOST_STEPS, max(12 * STEP_ENTRIES, most)))
     of_run, number = _expanded(cuts, xp)
     sizes = (tiles.steps_in(-(-runs.lengths // cuts)) * STEP_ENTRIES)[of_run]
     lengths = xp.minimum(sizes, runs.lengths[of_run] - number * sizes)
 
     seats, slice_tiles, slice_steps = _seat(runs.tiles[of_run], lengths, shape, xp)
     first_steps = _starts(slice_steps, xp)
-    slots = xp.full(len(slice_steps) * shape.runs, -1, INT32)
+    slots = xp.full((len(slice_steps) + 1) * shape.runs, -1, INT32)
     slots[seats] = xp.arange(len(seats), dtype=INT32)
 
     of_slot, offsets = _expanded(lengths, xp)
@@ -76,10 +76,10 @@ def lay_out(task: Task, shape: TileShape, ranks: Any, pieces: int, slices_each: 
     places[runs.entries] = in_runs
     rest = pattern_of(pattern.indices[is_left], left_before[pattern.indptr], pattern.shape[1], pattern.device)
 
-    on_host = (np.asarray(array) if xp is np else array.get() for array in (slice_tiles, slice_steps))
-    jobs, first_jobs = map(xp.asarray, _deal(*on_host, shape=shape, pieces=pieces))
+    slices = (slice_tiles, slice_steps) if xp is np else (slice_tiles.get(), slice_steps.get())
+    jobs, first_jobs = map(xp.asarray, _deal(*slices, shape, pieces))
     first_slots = xp.searchsorted(runs.rows[of_run], xp.arange(pattern.shape[0] + 1, dtype=INT32)).astype(INT32)
-    first_steps = xp.concatenate([first_steps, first_steps[-1:]])
+    first_steps = xp.concatenate([first_steps, first_steps[-1:], first_steps[-1:]])
     return ResidentLayout(columns, first_steps, slots, jobs, first_jobs, first_slots, rest, places)
 
 
@@ -132,9 +132,8 @@ def _seat(run_tiles: Any, lengths: Any, shape: TileShape, xp: Any) -> tuple[Any,
     return seats, run_tiles[longest], steps[longest]
 
 
-def _deal(*slices: Any, shape: TileShape, pieces: int) -> tuple[Any, Any]:
+def _deal(slice_tiles: Any, slice_steps: Any, shape: TileShape, pieces: int) -> tuple[Any, Any]:
     """Cuts the slices into pieces of equal cost, those into jobs of one tile, and those among the warps."""
-    slice_tiles, slice_steps = slices
     opens_tile = np.diff(slice_tiles, prepend=-1) != 0
     # In a cycle, a multiprocessor reads about 110 bytes of the tile, or streams a third of an entry,
     # or loads 30 bytes of the next tile.

@@ -14,6 +14,9 @@ struct TileShape {
   using Types = Types_;
   using Operand = typename Types::Operand;
   static constexpr int kRowBytes = kRowBytes_, kLanes = kLanes_;
+  // Narrow rows are bound by the stream of entries, and keep two steps in flight. Wider ones need their
+  // registers for sums, and ask L2 for entries some steps early.
+  static constexpr int kAhead = kRowBytes < 16 ? 2 : 1, kPrefetch = kRowBytes < 16 ? 0 : 6;
   static constexpr int kChunkBytes = kRowBytes < 16 ? kRowBytes : 16;  // what one load takes
   static constexpr int kChunks = kRowBytes / kChunkBytes, kLoads = kChunks / kLanes;
   static constexpr int kVector = kChunkBytes / sizeof(Operand), kSlab = kChunks * kVector;
@@ -60,80 +63,75 @@ __device__ inline void finish_tile() {
 }
 
 template <class Shape>
+__device__ void start_chunk(typename Shape::Chunk* target, const char* row, int column, int width, bool whole) {
+  const auto* source = reinterpret_cast<const typename Shape::Operand*>(row) + column;
+  if (whole) return start_copy<Shape::kChunkBytes>(target, source);
+#pragma unroll 1
+  for (int v = 0; v < Shape::kVector; ++v) target->at[v] = column + v < width ? source[v] : typename Shape::Operand{};
+}
+
+template <class Shape>
 __device__ void start_tile(char* tile, const TileArguments& a, int number, int slab) {
   using Chunk = typename Shape::Chunk;
   Chunk* chunks = reinterpret_cast<Chunk*>(tile);
   const int first = number * a.tile_rows, rows = min(a.tile_rows, a.dense_rows - first);
   const int column = slab * Shape::kSlab + threadIdx.x % Shape::kChunks * Shape::kVector;
   const bool whole = a.chunks_are_aligned && column + Shape::kVector <= a.width;
-#pragma unroll 4
-  for (int at = threadIdx.x; at < rows * Shape::kChunks; at += blockDim.x) {
-    const int place = first + at / Shape::kChunks, row = a.dense_order ? __ldg(a.dense_order + place) : place;
-    const auto* source = reinterpret_cast<const typename Shape::Operand*>(a.dense + row * a.dense_row_stride) + column;
-    if (whole) {
-      start_copy<Shape::kChunkBytes>(chunks + at, source);
-    } else {
-      Chunk chunk = {};
+  constexpr int kBatch = 8;  // rows whose numbers are read before the first is copied
+  for (int start = threadIdx.x; start < rows * Shape::kChunks; start += kBatch * blockDim.x) {
+    int numbers[kBatch];
 #pragma unroll
-      for (int v = 0; v < Shape::kVector; ++v) {
-        if (column + v < a.width) chunk.at[v] = source[v];
-      }
-      chunks[at] = chunk;
+    for (int i = 0; i < kBatch; ++i) {
+      const int place = first + min(rows - 1, int(start + i * blockDim.x) / Shape::kChunks);
+      numbers[i] = a.dense_order ? __ldg(a.dense_order + place) : place;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int at = start + i * blockDim.x;
+      const char* row = a.dense + numbers[i] * a.dense_row_stride;
+      if (at < rows * Shape::kChunks) start_chunk<Shape>(chunks + at, row, column, a.width, whole);
     }
   }
   if (threadIdx.x < Shape::kChunks) chunks[a.tile_rows * Shape::kChunks + threadIdx.x] = {};
 }
 
-// A lane's way through its warp's entries, always one step ahead. The arrays end with spare steps.
+// The entries of one run in one step.
 template <class Shape>
-struct Steps {
+struct Step {
   using Types = typename Shape::Types;
-  using Columns = Pack<unsigned short, kStepEntries>;
   using Values = Pack<typename Types::Value, kStepEntries>;
   using Sums = Pack<typename Types::Sum, Shape::kVector>[Shape::kLoads];
-  static constexpr int kSpareSteps = 8;  // SPARE_STEPS in tiles.py
 
-  const Columns* columns;
-  const Values* values;
-  Columns next_columns;
-  Values next_values;
-  int step;
+  Pack<unsigned short, kStepEntries> columns;
+  Values values;
 
-  __device__ Steps(const TileArguments& a, int first_step) : step(first_step) {
-    const int64 at = int64(step) * Shape::kRuns + threadIdx.x % kWarp / Shape::kLanes;
-    columns = a.columns + at, values = static_cast<const Values*>(a.values) + at;
-    fetch();
-  }
-
-  __device__ void fetch() {
-    next_columns = read_only(columns);
+  // The arrays end with spare steps, so that a warp may fetch beyond its last.
+  __device__ void fetch(const TileArguments& a, int step) {
+    const unsigned at = step * Shape::kRuns + threadIdx.x % kWarp / Shape::kLanes;
+    const Values* stored = static_cast<const Values*>(a.values) + at;
+    columns = read_only(a.columns + at);
     if constexpr (sizeof(Values) <= 16) {
-      next_values = read_only(values);
+      values = read_only(stored);
     } else {
-      next_values = *values;
+      values = *stored;
     }
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(columns + (kSpareSteps - 2) * Shape::kRuns));
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(values + (kSpareSteps - 2) * Shape::kRuns));
+    if constexpr (Shape::kPrefetch > 0) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(a.columns + at + Shape::kPrefetch * Shape::kRuns));
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(stored + Shape::kPrefetch * Shape::kRuns));
+    }
   }
 
-  __device__ void add_until(int end, const char* tile, Sums& sums) {
-#pragma unroll 1
-    for (; step < end; ++step) {
-      const Columns step_columns = next_columns;
-      const Values step_values = next_values;
-      columns += Shape::kRuns, values += Shape::kRuns;
-      fetch();
+  __device__ void add_to(Sums& sums, const char* tile) const {
 #pragma unroll
-      for (int e = 0; e < kStepEntries; ++e) {
-        const auto value = Types::term(step_values.at[e]);
-        const unsigned own = step_columns.at[e] * Shape::kRowBytes + Shape::chunk(0) * Shape::kChunkBytes;
+    for (int e = 0; e < kStepEntries; ++e) {
+      const auto value = Types::term(values.at[e]);
+      const unsigned own = columns.at[e] * Shape::kRowBytes + Shape::chunk(0) * Shape::kChunkBytes;
 #pragma unroll
-        for (int j = 0; j < Shape::kLoads; ++j) {
-          const unsigned offset = own ^ (j * Shape::kLanes * Shape::kChunkBytes);
-          const auto chunk = *reinterpret_cast<const typename Shape::Chunk*>(tile + offset);
+      for (int j = 0; j < Shape::kLoads; ++j) {
+        const unsigned offset = own ^ (j * Shape::kLanes * Shape::kChunkBytes);
+        const auto chunk = *reinterpret_cast<const typename Shape::Chunk*>(tile + offset);
 #pragma unroll
-          for (int v = 0; v < Shape::kVector; ++v) sums[j].at[v] = sums[j].at[v] + value * Types::term(chunk.at[v]);
-        }
+        for (int v = 0; v < Shape::kVector; ++v) sums[j].at[v] = sums[j].at[v] + value * Types::term(chunk.at[v]);
       }
     }
   }

@@ -12,7 +12,7 @@ from sparsegpu.sparse.formats.gather_settings import power_of_two
 from sparsegpu.sparse.formats.product_types import ProductTypes
 
 STEP_ENTRIES = 4
-SPARE_STEPS = 8
+SPARE_STEPS = 8  # more than kAhead and kPrefetch together
 THREADS = 1024
 ROW_BYTES = 128  # of a slab: the least that is free of bank conflicts, so that a tile has the most rows
 L1_BYTES = 34 << 10  # shared memory left unused, since loads in flight need room in L1
@@ -36,11 +36,12 @@ class TileShape(NamedTuple):
         return -(-(self.rows + 1) * self.row_bytes // 16) * 16
 
 
-def tile_shape(task: Task, lanes: int = 1) -> TileShape | None:
-    """With at least `lanes` lanes to a run. None if the types leave a lane too many sums."""
+def tile_shape(task: Task) -> TileShape | None:
+    """None if the types leave a lane too many sums."""
     size, columns = task.operand_type.itemsize, task.pattern.shape[1]
     row_bytes = min(ROW_BYTES, power_of_two(task.width) * size)
-    lanes = max(lanes, row_bytes // size * task.sum_bytes // _SUM_BYTES)
+    # Two lanes write whole sectors of partial sums. Each further one fetches the entries again.
+    lanes = max(1, min(2, row_bytes // 16), row_bytes // size * task.sum_bytes // _SUM_BYTES)
     if lanes > max(1, row_bytes // 16) or not task.fits_32_bits:
         return None
     most = min((1 << 16) - 1, (task.hardware.shared_bytes - L1_BYTES) // row_bytes - 1)
