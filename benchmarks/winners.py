@@ -29,6 +29,7 @@ class Case(NamedTuple):
     over_floor: float
     tuning_seconds: float  # with the kernels compiled already
     memory: float  # of the winner, over the bytes of CSR
+    workspace: float  # of each product, likewise
 
 
 def bytes_per_us() -> float:
@@ -49,12 +50,13 @@ def measure(a: torch.Tensor, width: int, bandwidth: float) -> Case:
     seconds = time.perf_counter() - start
 
     (race,) = tuned._storage.choices.races.values()
-    (size,) = (entry.size for entry in race.entries if entry.name == str(race.winner))
+    (won,) = (entry for entry in race.entries if entry.name == str(race.winner))
     csr_bytes, baseline = sum(part.nbytes for part in _parts(a)), _best_cusparse(a, b, c)
     times = [_checked_us(lambda: sparsegpu.matmul(matrix, operand, out), a, b, c) for matrix in (plain, tuned)]
     floor = (csr_bytes + b.nbytes + c.nbytes) / bandwidth
+    shares = won.size / csr_bytes, won.workspace / csr_bytes
     winner = str(race.winner).split(",")[0]
-    return Case(baseline / times[0], baseline / times[1], winner, times[1] / floor, seconds, size / csr_bytes)
+    return Case(baseline / times[0], baseline / times[1], winner, times[1] / floor, seconds, *shares)
 
 
 def draw(cases: dict[str, list[Case]], path: str) -> None:
@@ -78,12 +80,12 @@ def main() -> None:
 
     bandwidth, cases = bytes_per_us(), {}
     print(f"On {torch.cuda.get_device_name()}, where a copy moves {bandwidth / 1e6:.2f} TB/s.\n")
-    print("| Matrix | Entries |", *(f"Width {width} |" for width in WIDTHS), "Tuning | Memory |")
-    print("|---" * (len(WIDTHS) + 4) + "|")
+    print("| Matrix | Entries |", *(f"Width {width} |" for width in WIDTHS), "Tuning | Kept | Workspace |")
+    print("|---" * (len(WIDTHS) + 5) + "|")
     for _, name, a in matrices.chosen(options):
         row = cases[name] = [measure(a, width, bandwidth) for width in WIDTHS]
         cells = (f"{case.tuned:.2f} {case.winner} ({case.over_floor:.1f}) |" for case in row)
-        costs = f"{max(case.tuning_seconds for case in row):.2f} s | {max(case.memory for case in row):.2f} |"
+        costs = "{:.2f} s | {:.2f} | {:.2f} |".format(*(max(case[field] for case in row) for field in (-3, -2, -1)))
         print(f"| {name} | {a._nnz() / 1e6:.2f} M |", *cells, costs, flush=True)
         torch.cuda.empty_cache()
         cupy.get_default_memory_pool().free_all_blocks()

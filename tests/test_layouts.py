@@ -72,6 +72,11 @@ def test_groups_hold_each_entry_once_and_mask_their_padding(s, size):
     )
 
 
+def test_resident_tiles_decline_a_row_with_too_many_partial_sums():
+    task = task_for(with_row_lengths([100_000, 3], 100_000))
+    assert resident.ResidentTiles(TileShape(32, 2, 50), "number", 1).build(task) is None
+
+
 def test_a_renumbered_list_has_long_rows_first_and_the_others_in_the_given_order():
     s, order = with_row_lengths([2] * 300 + [900, 5], 900), np.arange(302, dtype="int32")[::-1]
     listing = renumbered.listed_in_order(task_for(s).pattern, order)

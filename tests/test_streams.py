@@ -86,8 +86,10 @@ def test_a_repeated_product_does_not_wait_for_the_gpu(cupy, algorithm):
 
 
 @pytest.mark.gpu
-def test_a_matrix_dropped_while_another_stream_reads_it(cupy):
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_matrix_dropped_while_another_stream_reads_it(cupy, tuned):
     matrix, operand, stream = sg.CSRArray(S), torch.tensor(B, device="cuda"), torch.cuda.Stream()
+    matrix = matrix.tuned() if tuned else matrix
     matrix @ operand
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

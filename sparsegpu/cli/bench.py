@@ -18,18 +18,19 @@ from sparsegpu.runtime.queues import on_device
 
 _figure = Deferred("matplotlib.figure")
 _PLOT_FORMATS = ("png", "svg", "pdf")
+_UNDERFLOW = 1e-30  # float32 loses terms this small, so errors below it are no fault
 _LEAST_GAIN = 0.03  # a smaller difference between plain and tuned is noise
 
 
 class Row(NamedTuple):
     width: int
     seconds: dict[str, float]  # for one product, by contender
-    tuning: float  # seconds, compiling included
+    tuning: float  # seconds, compiling included; 0 on the CPU, where there is none
 
     @property
     def payback(self) -> str:
         saved = self.seconds["plain"] - self.seconds["tuned"]
-        if saved < _LEAST_GAIN * self.seconds["plain"]:
+        if not self.tuning or saved < _LEAST_GAIN * self.seconds["plain"]:
             return "never"
         return f"{max(1, math.ceil(self.tuning / saved)):,} products"
 
@@ -58,7 +59,7 @@ def _measure(matrix: CSRArray, widths: list[int]) -> list[Row]:
     for width in widths:
         operand = np.random.default_rng(0).standard_normal((matrix.shape[1], width)).astype(matrix.dtype)
         column = operand[:, -1]  # one is enough to show that all compute the same thing
-        expected, bound, first, steady = exact @ column, 1e-3 * (abs(exact) @ abs(column)), {}, {}
+        expected, bound, first, steady = exact @ column, 1e-3 * (abs(exact) @ abs(column)) + _UNDERFLOW, {}, {}
         runs = contenders.products(operand)
         for number, (name, run) in enumerate(runs.items(), 1):
             print(f"width {width}: timing {name} ({number} of {len(runs)})", file=sys.stderr, flush=True)
@@ -67,7 +68,7 @@ def _measure(matrix: CSRArray, widths: list[int]) -> list[Row]:
                 if (abs(on_host(run()[:, -1]) - expected) > bound).any():
                     raise RuntimeError(f"{name} gave a wrong result at width {width}")
             steady[name] = contenders.steady_seconds(run)
-        rows.append(Row(width, steady, max(0, first["tuned"] - steady["tuned"])))
+        rows.append(Row(width, steady, max(0, first["tuned"] - steady["tuned"]) if contenders.on_gpu else 0))
     return rows
 
 

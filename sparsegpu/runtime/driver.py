@@ -26,5 +26,6 @@ def checked(reply: tuple[Any, ...]) -> Any:
     """The value in a reply of the CUDA driver. A failure is raised with the driver's own words."""
     status = reply[0]
     if status:
-        raise RuntimeError(f"CUDA failed with {status.name}: {cuda.cuGetErrorString(status)[1].decode()}")
+        kind = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+        raise kind(f"CUDA failed with {status.name}: {cuda.cuGetErrorString(status)[1].decode()}")
     return reply[-1]

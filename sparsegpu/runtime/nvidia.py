@@ -33,14 +33,14 @@ _thread = _ThreadHandles()
 
 @contextlib.contextmanager
 def handle(library: Deferred, queue: Queue) -> Iterator[int]:
-    """This thread's handle, set to the queue's stream. Failures become RuntimeErrors in NVIDIA's words."""
+    """This thread's handle, set to the queue's stream. Failures are raised in NVIDIA's words."""
     try:
         key = library, queue.device
         if key not in _thread.handles:
             _thread.handles[key] = _Handle(library)
         library.set_stream(_thread.handles[key].pointer, queue.stream)
         yield _thread.handles[key].pointer
-    except cusparse.cuSPARSEError as error:
-        raise RuntimeError(f"cuSPARSE failed: {error}: {cusparse.get_error_string(error.status)}") from error
-    except cublas.cuBLASError as error:
-        raise RuntimeError(f"cuBLAS failed: {error}") from error
+    except (cusparse.cuSPARSEError, cublas.cuBLASError) as error:
+        words = f": {cusparse.get_error_string(error.status)}" if isinstance(error, cusparse.cuSPARSEError) else ""
+        kind = MemoryError if "ALLOC_FAILED" in str(error) else RuntimeError
+        raise kind(f"{type(error).__name__.removesuffix('Error')} failed: {error}{words}") from error

@@ -61,6 +61,7 @@ class Queue:
     def __init__(self, device: int, library: Library = CUPY, *others: Library) -> None:
         self.device, self.library = device, library
         self.held: list[object] = []  # all that the work needs alive
+        self.allocated = 0  # bytes of workspace
         self._libraries = (library, *others)
         self._used: list[Lasting] = []
         self._followers: set[Lane] | None = None
@@ -155,6 +156,7 @@ class Queue:
         """The address of workspace that lasts for this call."""
         pointer, memory = self.library.allocate(size, self.device)
         self.held.append(memory)
+        self.allocated += size
         return pointer
 
     def zeroed(self, size: int) -> int:

@@ -69,9 +69,10 @@ def _gather(gather: Gather, lengths: RowLengths) -> Iterator[str]:
 
 def _race(race: Race) -> Iterator[str]:
     yield f"Kernel: {race.winner}, which won a race at width {race.width}. Tuning took {race.seconds:.2f} s."
-    yield f"  {'time':>12}  {'extra memory':>12}  candidate"
+    yield f"  {'time':>12}  {'kept':>12}  {'workspace':>12}  candidate"
     for entry in sorted(race.entries, key=lambda entry: entry.microseconds):
         if entry.why_skipped:
-            yield f"  {'skipped':>12}  {'':12}  {entry.name}: {entry.why_skipped}"
+            yield f"  {'skipped':>12}  {'':26}  {entry.name}: {entry.why_skipped}"
         else:
-            yield f"  {entry.microseconds:9.1f} us  {entry.size / 1e6:9.1f} MB  {entry.name}"
+            memory = f"{entry.size / 1e6:9.1f} MB  {entry.workspace / 1e6:9.1f} MB"
+            yield f"  {entry.microseconds:9.1f} us  {memory}  {entry.name}"

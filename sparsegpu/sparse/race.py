@@ -26,6 +26,7 @@ class Entry(NamedTuple):
     microseconds: float = math.inf
     size: int = 0  # bytes, beyond the CSR matrix
     why_skipped: str = ""
+    workspace: int = 0  # bytes, for the time of each product
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class _Track:
     def run(self, recipe: Recipe, hopeless: float) -> tuple[Entry, Candidate | None]:
         built = recipe.build(self._task)
         if built is None:
-            return Entry(str(recipe), why_skipped="too few entries would gain"), None
+            return Entry(str(recipe), why_skipped="the matrix does not suit it"), None
         size = built.bytes_with(self._task.value_type)
         if built.is_sparse and size > MOST_MEMORY * self._csr_bytes:
             return Entry(str(recipe), size=size, why_skipped="over twice the bytes of CSR"), None
@@ -95,8 +96,9 @@ class _Track:
             launcher = built.bind(queue, self._task.value_type, self._dense, self._out)
 
             def product() -> None:
+                queue.allocated = 0
                 launcher.run(queue, *addresses, 1, 0)
                 queue.held.clear()  # the next run, on the same stream, may have this one's workspace
 
             microseconds = self._stopwatch.microseconds(product, hopeless)
-        return Entry(str(recipe), microseconds, size), Candidate(recipe, built, packed)
+        return Entry(str(recipe), microseconds, size, workspace=queue.allocated), Candidate(recipe, built, packed)

@@ -5,7 +5,9 @@ import threading
 from typing import Any, NamedTuple
 
 from sparsegpu.runtime.devices import hardware
+from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.libraries import CUPY
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse.formats.base import Format, Recipe, Task
@@ -43,6 +45,7 @@ class Ready(NamedTuple):
     race: Race
     format: Format
     values: Values
+    pattern: Pattern  # which some formats read as it is
 
 
 class TunedStorage(Storage):
@@ -68,7 +71,10 @@ class TunedStorage(Storage):
             queue.refuse_capture("the matrix must be tuned first; run the product once beforehand")
             with self.choices.changing:
                 ready = self._ready[kind] = self._ready.get(kind) or self._prepare(kind, width)
-        queue.uses(ready.format, ready.values)
+            if dense.library is not CUPY:  # another library can't reach what the losers left there
+                with Queue(self.device):
+                    cupy.get_default_memory_pool().free_all_blocks()
+        queue.uses(ready.format, ready.values, ready.pattern)
         return ready
 
     def _prepare(self, kind: Kind, width: int) -> Ready:
@@ -86,11 +92,11 @@ class TunedStorage(Storage):
             for other_kind, other in self._ready.items():  # another range of widths may have packed them
                 same_values = other.format is built or not (other.format.repacks or built.repacks)
                 if other_kind.transposed == kind.transposed and same_values:
-                    return Ready(found, built, other.values)
+                    return Ready(found, built, other.values, pattern)
             if built.repacks:
                 values = Values(built.pack(values.array) if packed is None else packed)
             queue.synchronize()
-        return Ready(found, built, values)
+        return Ready(found, built, values, pattern)
 
 
 def _rebuilt(recipe: Recipe, task: Task) -> Format:

@@ -53,6 +53,8 @@ def lay_out(task: Task, shape: TileShape, ranks: Any, pieces: int) -> ResidentLa
     # Long runs are cut, so that each warp has a few slices and the rounding error of a sum is bounded.
     most = len(runs.entries) // (pieces * WARPS * shape.runs * 2) // STEP_ENTRIES * STEP_ENTRIES
     cuts = -(-runs.lengths // min(MOST_STEPS, max(12 * STEP_ENTRIES, most)))
+    if int(xp.bincount(runs.rows, weights=cuts).max()) > 2 * MOST_STEPS:
+        return None  # one lane may have to add all of a row's partial sums, which would be slow and inexact
     of_run, number = _expanded(cuts, xp)
     sizes = (tiles.steps_in(-(-runs.lengths // cuts)) * STEP_ENTRIES)[of_run]
     lengths = xp.minimum(sizes, runs.lengths[of_run] - number * sizes)
