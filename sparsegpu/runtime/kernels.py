@@ -54,22 +54,22 @@ class Kernel:
         pointer = ctypes.c_char_p(arguments)
         table = ctypes.addressof(pointer)
         if early and self._can_start_early:
-            config = cuda.CUlaunchConfig()
-            config.gridDimX, config.gridDimY, config.gridDimZ = grid
-            config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-            config.sharedMemBytes, config.hStream = shared_bytes, queue.stream
-            config.attrs, config.numAttrs = _early_start(), 1
+            config = _early_launch(grid, threads, shared_bytes, queue.stream)
             checked(cuda.cuLaunchKernelEx(config, self._function, table, 0))
         else:
             checked(cuda.cuLaunchKernel(self._function, *grid, threads, 1, 1, shared_bytes, queue.stream, table, 0))
 
 
-@functools.cache
-def _early_start() -> list[object]:
+@functools.lru_cache(maxsize=256)
+def _early_launch(grid: Grid, threads: int, shared_bytes: int, stream: int) -> object:
     attribute = cuda.CUlaunchAttribute()
     attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
-    return [attribute]
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = shared_bytes, stream, [attribute], 1
+    return config
 
 
 @functools.cache

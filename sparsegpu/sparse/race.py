@@ -16,7 +16,7 @@ from sparsegpu.sparse.stopwatch import Stopwatch
 
 FORMATS: list[Any] = [plain, renumbered, grouped, resident, dense, library]
 
-MARGIN = 0.98  # a later candidate must be this much faster, so that noise does not displace a simpler one
+MARGIN, MARGIN_US = 0.99, 0.4  # a later candidate must win by both, so that noise does not displace a simpler one
 MOST_MEMORY = 2  # for a sparse format, over the bytes of CSR
 _NO_MEMORY = "not enough memory"
 
@@ -60,7 +60,7 @@ def race(task: Task, values: Any) -> tuple[Race, Candidate]:
                 entry, candidate = Entry(str(recipe), why_skipped=_NO_MEMORY), None
                 task.forget()
             entries.append(entry)
-            if candidate and entry.microseconds < MARGIN * fastest:
+            if candidate and entry.microseconds < MARGIN * fastest - MARGIN_US:
                 best, fastest = candidate, entry.microseconds
             del candidate  # a loser's memory is free for the next one
         queue.synchronize()

@@ -14,6 +14,7 @@ from sparsegpu.runtime.views import View
 _ARGUMENTS = struct.Struct("5Q16s3q")
 
 
+@functools.cache
 def _sum_type(dtype: DType) -> DType:
     return np.dtype("complex128" if dtype.kind == "c" else "float64")
 
@@ -25,8 +26,8 @@ def instance(value: DType, out: DType, index: DType, offset: DType) -> Instance:
 
 def repair(queue: Queue, values: View, indices: View, indptr: View, dense: View, out: View, alpha: Scalar) -> None:
     """`out` holds `alpha * S @ dense`. All are in C order, and `dense` has the type of `values`."""
-    pointers = (view.pointer for view in (values, indices, indptr, dense, out))
+    pointers, count = (values.pointer, indices.pointer, indptr.pointer, dense.pointer, out.pointer), out.size
     scalar = dtypes.scalar_bytes(alpha, _sum_type(out.dtype))
-    arguments = _ARGUMENTS.pack(*pointers, scalar, out.size, out.size // out.shape[0], alpha != 1)
+    arguments = _ARGUMENTS.pack(*pointers, scalar, count, count // out.shape[0], alpha != 1)
     kernel = kernels.load(instance(values.dtype, out.dtype, indices.dtype, indptr.dtype), queue.device)
-    kernel.launch(queue, kernels.grid_for(out.size * out.dtype.itemsize, 32 * kernels.BLOCK), arguments, early=True)
+    kernel.launch(queue, kernels.grid_for(count * out.dtype.itemsize, 32 * kernels.BLOCK), arguments, early=True)

@@ -5,7 +5,6 @@ it misaligns its own loads), 64-bit indices when a count nears 2³¹, and a limi
 a time. Its fastest algorithm pads rows with zeros, so that one's non-finite results are recomputed.
 """
 
-import ctypes
 import threading
 import weakref
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from sparsegpu.dense.geam import change_layout
 from sparsegpu.dense.transfer import view_of
 from sparsegpu.runtime import dtypes, nvidia
 from sparsegpu.runtime.dtypes import INT32, INT64, DType, Scalar
-from sparsegpu.runtime.nvidia import DATA_TYPES, cusparse
+from sparsegpu.runtime.nvidia import cusparse, data_type, host_scalar
 from sparsegpu.runtime.queues import Queue, stream_key
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse.pattern import Pattern, Plans
@@ -54,7 +53,7 @@ class _Descriptors:
         self, queue: Queue, structure: Structure, types: tuple[DType, DType], columns: int, kept: bool
     ) -> None:
         dtype, out_type = types
-        (nnz,), kind = structure.indices.shape, DATA_TYPES[dtype.name]
+        (nnz,), kind = structure.indices.shape, data_type(dtype)
         wide = INT64 in (structure.indices.dtype, structure.indptr.dtype)
         index = INT64 if wide or max(nnz, *structure.shape) >= _NEAR_OVERFLOW else INT32
         indptr, indices = self._arrays = [ready(queue, it, index) for it in (structure.indptr, structure.indices)]
@@ -70,14 +69,13 @@ class _Descriptors:
         weakref.finalize(self, cusparse.destroy_sp_mat, self._a).atexit = False
         rows, inner = structure.shape[::-1] if structure.operation else structure.shape
         self._b = cusparse.create_dn_mat(inner, columns, columns, pending, kind, _ROW_MAJOR)
-        self._c = cusparse.create_dn_mat(rows, columns, columns, pending, DATA_TYPES[out_type.name], _ROW_MAJOR)
+        self._c = cusparse.create_dn_mat(rows, columns, columns, pending, data_type(out_type), _ROW_MAJOR)
         for descriptor in (self._b, self._c):
             weakref.finalize(self, cusparse.destroy_dn_mat, descriptor).atexit = False
 
     def run(self, queue: Queue, handle: int, values: int, dense: int, out: int, alpha: Scalar, beta: Scalar) -> None:
-        scalars = [ctypes.create_string_buffer(dtypes.scalar_bytes(it, self._compute_type)) for it in (alpha, beta)]
-        alpha_at, beta_at = map(ctypes.addressof, scalars)
-        kinds = DATA_TYPES[self._compute_type.name], self._algorithm
+        alpha_at, beta_at = host_scalar(alpha, self._compute_type), host_scalar(beta, self._compute_type)
+        kinds = data_type(self._compute_type), self._algorithm
         arguments = handle, self._operation, 0, alpha_at, self._a, self._b, beta_at, self._c, *kinds
         with self._running:
             cusparse.sp_mat_set_values(self._a, values)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from sparsegpu.runtime import dtypes
@@ -121,4 +121,4 @@ def pattern_of(indices: Any, indptr: Any, columns: int, device: int) -> Pattern:
 
 
 def at_address(layout: View, pointer: int) -> View:
-    return replace(layout, pointer=pointer)
+    return View(pointer, layout.shape, layout.strides, layout.dtype, layout.device, None)

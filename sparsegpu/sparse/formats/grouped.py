@@ -64,4 +64,4 @@ def recipes(task: Task) -> Iterator[Grouped]:
         if _sharing(task, size) >= max(LEAST_SHARING, within_memory):
             for choice in lane_choices(task):
                 if choice[1] * size <= 8:
-                    yield from (Grouped(Variant(choice, warp_scale=scale, rows=size)) for scale in (0.5, 1, 4))
+                    yield from (Grouped(Variant(choice, warp_scale=scale, rows=size)) for scale in (1, 4))
