@@ -119,8 +119,8 @@ def test_a_candidate_that_does_not_fit_is_skipped(cupy, monkeypatch):
     monkeypatch.setattr(resident, "lay_out", lambda *_: cupy.empty(1 << 50, "uint8"))
     fast = sg.CSRArray(S).tuned()
     assert_product(fast @ B, S, B)
-    (line,) = (line for line in sg.explain(fast, B).splitlines() if "resident" in line)
-    assert "skipped" in line and "not enough memory" in line
+    lines = [line for line in sg.explain(fast, B).splitlines() if "resident" in line]
+    assert lines and all("skipped" in line and "not enough memory" in line for line in lines)
 
 
 @pytest.mark.gpu
