@@ -29,8 +29,9 @@ def test_tuning_pays_when_its_savings_reach_its_cost(tuned, payback):
     assert bench.Row(8, {"plain": 0.5, "tuned": tuned}, tuning=2).payback == payback
 
 
-def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
-    monkeypatch.setattr(bench, "on_host", lambda result: 2 * contenders.on_host(result))
+@pytest.mark.parametrize("factor", [2, float("nan")])
+def test_a_wrong_result_is_not_timed(monkeypatch, capsys, factor):
+    monkeypatch.setattr(bench, "on_host", lambda result: factor * contenders.on_host(result))
     assert main(["bench", "a.npz"]) == 1
     assert "plain gave a wrong result at width 1" in capsys.readouterr().err
 

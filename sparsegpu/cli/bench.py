@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,21 +55,28 @@ def bench(path: str, widths: Sequence[int], plot: str | None) -> None:
 
 
 def _measure(matrix: CSRArray, widths: list[int]) -> list[Row]:
-    contenders, exact, rows = Contenders(matrix), matrix.get().astype(np.result_type(matrix.dtype, "float64")), []
+    contenders, rows = Contenders(matrix), []
+    exact = contenders.scipy.astype(np.result_type(matrix.dtype, "float64"))
+    magnitudes = abs(exact)
     for width in widths:
         operand = np.random.default_rng(0).standard_normal((matrix.shape[1], width)).astype(matrix.dtype)
         column = operand[:, -1]  # one is enough to show that all compute the same thing
-        expected, bound, first, steady = exact @ column, 1e-3 * (abs(exact) @ abs(column)) + _UNDERFLOW, {}, {}
+        expected, bound = exact @ column, 1e-3 * (magnitudes @ abs(column)) + _UNDERFLOW
+        first, steady = {}, {}
         runs = contenders.products(operand)
         for number, (name, run) in enumerate(runs.items(), 1):
             print(f"width {width}: timing {name} ({number} of {len(runs)})", file=sys.stderr, flush=True)
             first[name] = contenders.seconds(run)
-            with np.errstate(invalid="ignore"):
-                if (abs(on_host(run()[:, -1]) - expected) > bound).any():
-                    raise RuntimeError(f"{name} gave a wrong result at width {width}")
+            if not _agrees(on_host(run()[:, -1]), expected, bound):
+                raise RuntimeError(f"{name} gave a wrong result at width {width}")
             steady[name] = contenders.steady_seconds(run)
         rows.append(Row(width, steady, max(0, first["tuned"] - steady["tuned"]) if contenders.on_gpu else 0))
     return rows
+
+
+def _agrees(result: Any, expected: Any, bound: Any) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool(np.where(np.isfinite(expected), abs(result - expected) <= bound, ~np.isfinite(result)).all())
 
 
 def _table(rows: list[Row]) -> str:

@@ -17,7 +17,7 @@ Run = Callable[[], Any]
 
 class Contenders:
     def __init__(self, matrix: CSRArray) -> None:
-        self._plain, self._tuned, self._scipy = matrix, matrix.tuned(), matrix.get()
+        self._plain, self._tuned, self.scipy = matrix, matrix.tuned(), matrix.get()
         self.on_gpu = matrix.device != "cpu"
         self._cupy = matrix.to_cupy() if self.on_gpu else None
         self._torch = None
@@ -35,7 +35,7 @@ class Contenders:
         if self._torch is not None:
             tensor = _torch.from_numpy(operand).to(self._torch.device)
             runs["PyTorch"] = lambda: self._torch @ tensor
-        return runs | {"SciPy": lambda: self._scipy @ operand}
+        return runs | {"SciPy": lambda: self.scipy @ operand}
 
     def seconds(self, run: Run, calls: int = 1) -> float:
         """Wall time, Python included, for calls made back to back."""
