@@ -42,15 +42,20 @@ def _matrix_market(text: bytes) -> Any:
     rows, columns, _, layout, field, _ = scipy.io.mminfo(io.BytesIO(text))
     if layout == "array" and not rows * columns:  # mmread would divide by zero
         return scipy.sparse.csr_array((rows, columns))
-    header = _HEADER.match(text)
-    start, integers = header.end() if header else 0, "integer" in field
-    plain = _PLAIN if integers else _PLAIN + b".eE"
-    odd = len(text.translate(None, plain)) > len(text[:start].translate(None, plain))  # quicker than the search
-    found = re.compile(_CUT_SHORT[integers]).search(text, start) if odd else None
-    if found := found or re.compile(rb"\d[eE][+-]?\s+$").search(text, max(start, len(text) - 64)):
+    if found := _number_cut_short(text, integers="integer" in field):
         line = text.count(b"\n", 0, found.start()) + 1
         raise ValueError(f"Line {line}: not a valid {field} number")
     return scipy.io.mmread(io.BytesIO(text), spmatrix=False)
+
+
+def _number_cut_short(text: bytes, integers: bool) -> re.Match[bytes] | None:
+    """The first number after the header that has an odd character, or a last one that ends inside its exponent."""
+    header = _HEADER.match(text)
+    start = header.end() if header else 0
+    plain = _PLAIN if integers else _PLAIN + b".eE"
+    odd = len(text.translate(None, plain)) > len(text[:start].translate(None, plain))  # quicker than the search
+    found = re.compile(_CUT_SHORT[integers]).search(text, start) if odd else None
+    return found or re.compile(rb"\d[eE][+-]?\s+$").search(text, max(start, len(text) - 64))
 
 
 def unreadable(name: str, error: Exception) -> ValueError:
