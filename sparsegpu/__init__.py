@@ -1,8 +1,10 @@
-"""Sparse x dense and dense x sparse products on NVIDIA GPUs."""
+"""Sparse x dense and dense x sparse products on NVIDIA GPUs, and the dense tensor work around them."""
 
+from sparsegpu.dense.transpose import transpose
 from sparsegpu.sparse.calls import csrmm2, csrmmB, explain, matmul
+from sparsegpu.sparse.einsum import einsum, tensordot
 from sparsegpu.sparse.files import load
 from sparsegpu.sparse.matrix import CSRArray
 
-__all__ = ["CSRArray", "csrmm2", "csrmmB", "explain", "load", "matmul"]
+__all__ = ["CSRArray", "csrmm2", "csrmmB", "einsum", "explain", "load", "matmul", "tensordot", "transpose"]
 __version__ = "0.1.0"

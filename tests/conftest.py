@@ -30,3 +30,10 @@ def cupy():
 @pytest.fixture(autouse=True)
 def _no_device_setting(monkeypatch):
     monkeypatch.delenv("SPARSEGPU_DEVICE", raising=False)
+
+
+@pytest.fixture
+def dense_device(device, monkeypatch, _no_device_setting):
+    """The device, made the default, so that dense calls on host arrays run there too."""
+    monkeypatch.setenv("SPARSEGPU_DEVICE", device)
+    return device

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from support import BFLOAT16, EXACT, FLOATING
 
-from sparsegpu.dense.copy import plan_copy
 from sparsegpu.runtime import compiler
 from sparsegpu.runtime.dtypes import FLOAT32, INT32, INT64
 from sparsegpu.sparse import repair, stopwatch, survey, transposition

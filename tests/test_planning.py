@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from sparsegpu.dense.copy import plan_copy
 from sparsegpu.runtime.devices import Hardware
 from sparsegpu.runtime.dtypes import FLOAT32
 from sparsegpu.runtime.kernels import BLOCK, WARP
@@ -96,20 +95,3 @@ def test_a_load_is_as_wide_as_alignment_and_width_allow(dense, columns):
 def test_only_layouts_that_need_a_copy_get_one(array, packed, staged):
     assert (bool(why_pack(array)), bool(why_stage(array, overlaps=False))) == (packed, staged)
     assert why_stage(array, overlaps=True)
-
-
-@given(shape=st.lists(st.sampled_from([1, 2, 3, 5, 70]), min_size=1, max_size=3), data=st.data())
-def test_a_copy_plan_pairs_the_same_elements_as_the_arrays(shape, data):
-    def layout():
-        axes = data.draw(st.permutations(range(len(shape))))
-        return np.empty([shape[axis] for axis in axes], "float32").transpose(np.argsort(axes)).strides
-
-    def pairs(extents, *strides):
-        offsets = np.array(strides) @ np.indices(extents).reshape(len(extents), -1)
-        return offsets[:, np.argsort(offsets[1])]
-
-    source, target = layout(), layout()
-    planned = plan_copy(tuple(shape), source, target, 4)
-    np.testing.assert_array_equal(pairs(*zip(*planned.axes, strict=True)), pairs(shape, source, target))
-    assert planned.tile_rows * planned.tile_columns % BLOCK == 0
-    assert planned.tiles * planned.tile_rows * planned.tile_columns >= np.prod(shape)

@@ -1,1 +1,1 @@
-"""Dense work around the sparse product: changes of layout, type and device."""
+"""Dense tensors: transposes, elementwise calls, reductions and contractions, and moves between devices."""

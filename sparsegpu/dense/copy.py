@@ -1,100 +1,73 @@
-"""Copies between GPU views of any strides and types: the tiled transpose, and its plain sibling."""
+"""Copies between GPU views of any strides and types. Every change of layout in the package comes here."""
 
 import functools
 import math
-import struct
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from sparsegpu.runtime import dtypes, kernels
-from sparsegpu.runtime.compiler import Instance
+import numpy as np
+
+from sparsegpu.dense.elementwise import combine, plan_elementwise
+from sparsegpu.dense.launch import Launch
+from sparsegpu.dense.operators import Binary, Unary
+from sparsegpu.dense.shifted import plan_shifted
+from sparsegpu.dense.space import Axis, extent_of, merged_axes
+from sparsegpu.dense.terms import Form, Term
+from sparsegpu.dense.tiling import SMALL
+from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.driver import checked, cuda
 from sparsegpu.runtime.dtypes import DType, Scalar
 from sparsegpu.runtime.queues import Queue
-from sparsegpu.runtime.views import Shape, View
+from sparsegpu.runtime.views import WIDEST_ACCESS, Layout, Shape, View
 
-_TILE_BYTES = 16384  # enough loads in flight for full bandwidth, with several blocks on a multiprocessor
-_MOST_TILE_ELEMENTS = 4096
-_HEAD = struct.Struct("2Q16s2i")
+_BITS = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64", 16: "complex128"}  # moved, never computed with
 
 
-class Axis(NamedTuple):
-    extent: int
-    source_stride: int
-    target_stride: int
+@functools.lru_cache(maxsize=1024)
+def plan_move(shape: Shape, target: Layout, source: Layout) -> Launch | None:
+    """A copy of bits, which needs one kernel for all types of a size. None if it is one block of memory."""
+    axes, size = merged_axes(shape, [target, source]), target.dtype.itemsize
+    shared = next((axis for axis in axes if axis.strides[:2] == (size, size)), None)
+    if axes in ([], [shared]):
+        return None
+    is_large = extent_of(axes) > SMALL
+    if shared and is_large:  # elements that stay together move as one
+        axes.remove(shared)
+        starts = target.alignment, source.alignment, *(stride for axis in axes for stride in axis.strides)
+        run = shared.extent * size
+        size = max(size, math.gcd(WIDEST_ACCESS, run, *starts))
+        axes.append(Axis(run // size, (size, size, 0, 0)))
 
-
-@dataclass(frozen=True)
-class CopyPlan:
-    axes: tuple[Axis, ...]  # the tile's columns, its rows, then the rest
-    tile_rows: int
-    tile_columns: int
-    turns: bool  # whether the two sides are fastest along different axes
-
-    @property
-    def tiles(self) -> int:
-        across, down, *outer = (axis.extent for axis in self.axes)
-        return -(-across // self.tile_columns) * -(-down // self.tile_rows) * math.prod(outer)
-
-    def instance(self, source: DType, target: DType, aligned: bool) -> Instance:
-        types = source, target, dtypes.blend_type(source, target)
-        tile = self.tile_rows, self.tile_columns, self.turns
-        return Instance("dense/copy.cuh", kernels.template("copy", *types, *tile, len(self.axes) - 2, aligned))
-
-
-def plan_copy(shape: Shape, source_strides: Shape, target_strides: Shape, itemsize: int) -> CopyPlan:
-    axes = _merged([Axis(*axis) for axis in zip(shape, source_strides, target_strides, strict=True)])
-    axes += [Axis(1, 0, 0)] * (2 - len(axes))
-    fastest = min(range(len(axes)), key=lambda at: abs(axes[at].source_stride) or math.inf)
-    turns = fastest != 0 and axes[0].source_stride != 0
-    if turns:
-        axes.insert(1, axes.pop(fastest))
-    elements = min(_MOST_TILE_ELEMENTS, _TILE_BYTES // itemsize)
-    across, down = (1 << (axis.extent - 1).bit_length() for axis in axes[:2])
-    # A square tile suits two long axes; a short axis leaves its share to the other.
-    columns = min(across, max(64, elements // down)) if down > 1 else elements
-    return CopyPlan(tuple(axes), elements // min(columns, elements), min(columns, elements), turns)
-
-
-def _merged(axes: list[Axis]) -> list[Axis]:
-    """From the target's fastest to its slowest, joining neighbours that both sides walk as one."""
-    merged: list[Axis] = []
-    for axis in sorted((axis for axis in axes if axis.extent > 1), key=lambda axis: abs(axis.target_stride)):
-        if merged and axis[1:] == tuple(merged[-1].extent * stride for stride in merged[-1][1:]):
-            merged[-1] = merged[-1]._replace(extent=merged[-1].extent * axis.extent)
-        else:
-            merged.append(axis)
-    return merged
-
-
-@functools.lru_cache(maxsize=256)
-def _prepared(
-    device: int, shape: Shape, strides: tuple[Shape, Shape], types: tuple[DType, DType], aligned: bool
-) -> tuple[kernels.Kernel, kernels.Grid, bytes]:
-    plan = plan_copy(shape, *strides, types[0].itemsize)
-    numbers = [plan.tiles, *(number for axis in plan.axes for number in axis)]
-    kernel = kernels.load(plan.instance(*types, aligned), device)
-    return kernel, kernels.grid_for(plan.tiles, 1), struct.pack(f"{len(numbers)}q", *numbers)
+    bits = np.dtype(_BITS[size])
+    shape = tuple(axis.extent for axis in axes)
+    target, source = (
+        Layout(bits, tuple(axis.strides[operand] for axis in axes), layout.alignment)
+        for operand, layout in enumerate((target, source))
+    )
+    shifted = plan_shifted(merged_axes(shape, [target, source]), target, source) if is_large else None
+    return shifted or plan_elementwise(shape, target, (Form(source, Unary.IDENTITY, False),), (), bits)
 
 
 def copy(queue: Queue, source: View, target: View, beta: Scalar = 0, conjugate: bool = False) -> None:
     """`target = source + beta * target`, for views of one shape that do not overlap."""
     if 0 in target.shape:
         return
-    alike = source.dtype == target.dtype and source.strides == target.strides
-    if alike and source.pointer and not beta and not conjugate and target.is_c_contiguous():
+    if beta or conjugate or source.dtype != target.dtype:
+        term = Term(source, 1, Unary.CONJ if conjugate else Unary.IDENTITY)
+        if beta:
+            compute = dtypes.blend_type(source.dtype, target.dtype)
+            combine(queue, [term, Term(target, beta)], (Binary.ADD,), target, compute)
+        else:
+            combine(queue, [term], (), target, source.dtype)
+    elif launch := plan_move(target.shape, target.layout, source.layout):
+        launch(queue, (target.pointer, source.pointer))
+    else:
         size = target.size * target.dtype.itemsize
         checked(cuda.cuMemcpyDtoDAsync(target.pointer, source.pointer, size, queue.stream))
-        return
-    types, aligned = (source.dtype, target.dtype), source.is_aligned() and target.is_aligned()
-    kernel, grid, tail = _prepared(queue.device, target.shape, (source.strides, target.strides), types, aligned)
-    weight = dtypes.scalar_bytes(beta, dtypes.blend_type(*types))
-    kernel.launch(queue, grid, _HEAD.pack(source.pointer, target.pointer, weight, beta != 0, conjugate) + tail)
 
 
 def scale(queue: Queue, target: View, beta: Scalar) -> None:
     """`target *= beta`, where a `beta` of 0 does not read `target`."""
-    copy(queue, View(0, target.shape, target.strides, target.dtype, target.device, None), target, beta)
+    if 0 not in target.shape:
+        combine(queue, [Term(target, beta)], (), target, dtypes.sum_type(target.dtype))
 
 
 def packed(queue: Queue, source: View, dtype: DType | None = None) -> View:

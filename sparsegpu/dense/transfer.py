@@ -52,9 +52,7 @@ def download(queue: Queue, source: View, host: View) -> None:
     else:
         flat = np.empty(source.size, source.dtype)
         receive(queue, source.pointer, flat)
-        host.owner[...] = np.lib.stride_tricks.as_strided(
-            flat.view(f"V{flat.itemsize}"), source.shape, source.strides
-        ).view(source.dtype)
+        host.owner[...] = view_of(flat).restrided(source.shape, source.strides).owner
 
 
 def copy_to(source: View, device: int, dtype: DType | None = None) -> Any:

@@ -33,32 +33,37 @@ _CUDA_NAMES = {
     "complex64": "Complex<float>",
     "complex128": "Complex<double>",
 }
+_FLOAT8_NAMES = {"float8_e4m3fn": "Float8<3>", "float8_e5m2": "Float8<2>"}  # only transposes take these
 INT32, INT64, FLOAT32 = np.dtype("int32"), np.dtype("int64"), np.dtype("float32")
 
 
+def _is_from_ml_dtypes(name: str) -> bool:
+    """NumPy learns of these types from ml_dtypes, which only their users need."""
+    return name == "bfloat16" or name in _FLOAT8_NAMES
+
+
 def named(name: str) -> DType:
-    """NumPy learns of bfloat16 from ml_dtypes, which only users of that type need."""
-    return np.dtype(_ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(_ml_dtypes, name) if _is_from_ml_dtypes(name) else name)
 
 
 @functools.lru_cache(maxsize=256)
-def supported(dtype: object, argument: str) -> DType:
+def supported(dtype: object, argument: str, float8: bool = False) -> DType:
     """The native NumPy type for a NumPy, PyTorch or JAX type, or for the name of one."""
-    name = str(dtype).removeprefix("torch.")
-    if name not in _CUDA_NAMES:
+    name, known = str(dtype).removeprefix("torch."), _CUDA_NAMES | (_FLOAT8_NAMES if float8 else {})
+    if name not in known:
         with contextlib.suppress(TypeError):
             name = np.dtype(dtype).name  # type: ignore[call-overload]
-    if name not in _CUDA_NAMES:
+    if name not in known:
         raise TypeError(
             f"{argument} has the type {name}, but must be bool, an integer type, float16, bfloat16, "
-            "float32, float64, complex64 or complex128"
+            "float32, float64, complex64 or complex128 (transpose also takes float8_e4m3fn and float8_e5m2)"
         )
     return named(name)
 
 
 @functools.cache
 def cuda_name(dtype: DType) -> str:
-    return _CUDA_NAMES[dtype.name]
+    return (_CUDA_NAMES | _FLOAT8_NAMES)[dtype.name]
 
 
 def is_exact(dtype: DType) -> bool:
@@ -69,9 +74,25 @@ def is_16_bit_float(dtype: DType) -> bool:
     return dtype.itemsize == 2 and not is_exact(dtype)
 
 
+def is_float8(dtype: DType) -> bool:
+    return dtype.itemsize == 1 and not is_exact(dtype)
+
+
 def widened(dtype: DType) -> DType:
-    """Float32 for the 16-bit floats, which SciPy lacks and which are too coarse to add in."""
-    return FLOAT32 if is_16_bit_float(dtype) else dtype
+    """Float32 for the narrower floats, which SciPy lacks and which are too coarse to add in."""
+    return FLOAT32 if dtype.itemsize < 4 and not is_exact(dtype) else dtype
+
+
+def largest(dtype: DType) -> float:
+    return float((_ml_dtypes if _is_from_ml_dtypes(dtype.name) else np).finfo(dtype).max)
+
+
+@functools.lru_cache(maxsize=256)
+def promoted(*types: DType) -> DType:
+    """NumPy's promotion. Bfloat16 promotes as float16 does, and with it to float32."""
+    narrow = {dtype for dtype in types if is_16_bit_float(dtype)}
+    found = np.result_type(*(np.float16 if dtype in narrow else dtype for dtype in types))
+    return found if found != np.float16 else narrow.pop() if len(narrow) == 1 else FLOAT32
 
 
 @functools.cache
@@ -102,6 +123,11 @@ def same_kind(source: DType, target: DType) -> bool:
     return bool(np.can_cast(widened(source), widened(target), "same_kind"))
 
 
+def check_cast(source: DType, target: DType) -> None:
+    if source.kind == "c" and target.kind != "c":
+        raise TypeError(f"dtype is {target}, which would discard the imaginary part of {source} values")
+
+
 def scalar(value: Any, dtype: DType, argument: str) -> Scalar:
     """`value` as a Python number, if `dtype` can hold it."""
     if type(value) not in (int, float):
@@ -113,7 +139,7 @@ def scalar(value: Any, dtype: DType, argument: str) -> Scalar:
             raise TypeError(f"{argument} must be a number, not {type(value).__name__}")
     held = _held(value, dtype)
     if held is None:
-        raise TypeError(f"{argument} is {value!r}, which the product's type, {dtype}, can't hold")
+        raise TypeError(f"{argument} is {value!r}, which the result's type, {dtype}, can't hold")
     return held
 
 
@@ -124,8 +150,7 @@ def _held(value: Any, dtype: DType) -> Scalar | None:
     if is_exact(dtype):
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         return int(value.real) if low <= value.real <= high and value.real % 1 == 0 else None
-    largest = float((_ml_dtypes if dtype.name == "bfloat16" else np).finfo(dtype).max)
-    if any(largest < abs(part) < math.inf for part in (value.real, value.imag)):
+    if any(largest(dtype) < abs(part) < math.inf for part in (value.real, value.imag)):
         return None
     return complex(value) if dtype.kind == "c" else float(value.real)
 

@@ -30,7 +30,7 @@ class Library:
             array = np.asarray(array)
         except ValueError as error:
             raise ValueError(f"{argument} is not an array: {error}") from None
-        dtype = dtypes.supported(array.dtype, argument)
+        dtype = dtypes.supported(array.dtype, argument, True)
         return View(array.ctypes.data, array.shape, array.strides, dtype, HOST, array, self)
 
     def why_not_writable(self, array: Any) -> str | None:
@@ -63,7 +63,7 @@ class CuPy(Library):
     name = "CuPy"
 
     def view(self, array: Any, argument: str) -> View:
-        memory, dtype = array.data, dtypes.supported(array.dtype, argument)
+        memory, dtype = array.data, dtypes.supported(array.dtype, argument, True)
         if not array.dtype.isnative:
             raise TypeError(f"{argument} must be in native byte order, not {array.dtype.str}")
         return View(memory.ptr, array.shape, array.strides, dtype, memory.device_id, array, self)
@@ -72,6 +72,8 @@ class CuPy(Library):
         return None
 
     def empty(self, like: View, shape: Shape, dtype: DType, order: Any) -> Any:
+        if dtypes.is_float8(dtype):
+            raise TypeError(f"dtype is {dtype}, which CuPy does not have; give a PyTorch tensor as out")
         return cupy.ndarray(shape, dtype, order=order)
 
 
@@ -93,7 +95,7 @@ class PyTorch(Library):
         if array.layout is not self.torch.strided:
             raise TypeError(f"{argument} must be dense, but its layout is {array.layout}")
         self.refuse_gradients(array, argument)
-        dtype = dtypes.supported(array.dtype, argument)
+        dtype = dtypes.supported(array.dtype, argument, True)
         if array.is_conj() or array.is_neg():
             array = array.resolve_conj().resolve_neg()
         if array.is_cuda:
@@ -101,7 +103,9 @@ class PyTorch(Library):
             return View(array.data_ptr(), tuple(array.shape), strides, dtype, array.get_device(), array, self)
         if not array.is_cpu:
             raise ValueError(f"{argument} must be on the CPU or a CUDA device, not on {array.device}")
-        bits = array.detach().view(self.torch.int16) if dtype.name == "bfloat16" else array.detach()
+        bits = array.detach()
+        if dtype.itemsize < 4:  # PyTorch has no NumPy type for bfloat16 or float8
+            bits = bits.view(self.torch.int16 if dtype.itemsize == 2 else self.torch.int8)
         return super().view(bits.numpy().view(dtype), argument)
 
     def why_not_writable(self, array: Any) -> str | None:
@@ -144,7 +148,7 @@ class Jax(Library):
         (device,) = array.devices()
         if device.platform == "cpu":
             return super().view(array, argument)
-        dtype = dtypes.supported(array.dtype, argument)
+        dtype = dtypes.supported(array.dtype, argument, True)
         axes = array.block_until_ready().format.layout.major_to_minor
         stored = c_strides(tuple(array.shape[axis] for axis in axes), dtype.itemsize)
         strides = tuple(stored[axes.index(axis)] for axis in range(array.ndim))
@@ -171,7 +175,7 @@ class PyCuda(CuPy):
     name = "PyCUDA"
 
     def view(self, array: Any, argument: str) -> View:
-        dtype = dtypes.supported(array.dtype, argument)
+        dtype = dtypes.supported(array.dtype, argument, True)
         if not array.dtype.isnative:
             raise TypeError(f"{argument} must be in native byte order, not {array.dtype.str}")
         pointer = int(array.gpudata) if array.size else 0
@@ -212,17 +216,19 @@ def library_of(array: object) -> Library | None:
     return None
 
 
-def as_view(array: object, argument: str) -> View:
+def as_view(array: object, argument: str, float8: bool = False) -> View:
     library = library_of(array)
     if library is None:
         raise TypeError(
             f"{argument} must be a dense NumPy, CuPy, PyTorch, JAX or PyCUDA array, not {type(array).__name__}"
         )
-    return library.view(array, argument)
+    view = library.view(array, argument)
+    dtypes.supported(view.dtype, argument, float8)
+    return view
 
 
-def as_output(array: object, argument: str) -> View:
-    view = as_view(array, argument)
+def as_output(array: object, argument: str, float8: bool = False) -> View:
+    view = as_view(array, argument, float8)
     if reason := view.library.why_not_writable(array):
         raise ValueError(f"{argument} must be a writable array, but it is {reason}")
     if view.overlaps_itself():

@@ -15,10 +15,36 @@ struct BFloat16 {
   unsigned short bits;
 };
 
+// e5m2 has infinities, as the wider floats do. e4m3fn has none, and only its highest number is a NaN.
+template <int kMantissaBits>
+struct Float8 {
+  unsigned char bits;
+
+  __device__ float widened() const {
+    // As the top of a float16, which then has the wrong exponent bias for e4m3fn.
+    const unsigned short half = (bits & 0x80) << 8 | (bits & 0x7f) << (10 - kMantissaBits);
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(half));
+    return kMantissaBits == 2 ? wide : (bits & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000u) : wide * 256;
+  }
+
+  // Rounds to nearest even, and saturates.
+  __device__ static Float8 nearest(float x) {
+    constexpr int kBias = kMantissaBits == 2 ? 15 : 7, kDropped = 23 - kMantissaBits;
+    const float size = fminf(fabsf(x), kMantissaBits == 2 ? 57344 : 448);
+    const unsigned wide = __float_as_uint(size) - ((127 - kBias) << 23);
+    const unsigned normal = (wide + (1 << (kDropped - 1)) - 1 + (wide >> kDropped & 1)) >> kDropped;
+    const unsigned denormal = __float2int_rn(size * (1 << (kBias - 1 + kMantissaBits)));
+    const unsigned bits = x != x ? 0x7f : size < 1.0f / (1 << (kBias - 1)) ? denormal : normal;
+    return {static_cast<unsigned char>(bits | (__float_as_uint(x) >> 24 & 0x80))};
+  }
+};
+
 template <class Real>
 struct alignas(2 * sizeof(Real)) Complex {
   Real re, im;
 
+  __device__ Complex operator-() const { return {-re, -im}; }
   __device__ Complex operator+(Complex b) const { return {re + b.re, im + b.im}; }
   __device__ Complex operator*(Complex b) const { return {re * b.re - im * b.im, re * b.im + im * b.re}; }
 };
@@ -32,6 +58,8 @@ template <class T>
 constexpr bool kIsComplex = kSame<T, Complex<float>> || kSame<T, Complex<double>>;
 template <class T>
 constexpr bool kIs16BitFloat = kSame<T, Half> || kSame<T, BFloat16>;
+template <class T>
+constexpr bool kIsFloat8 = kSame<T, Float8<2>> || kSame<T, Float8<3>>;
 
 // Consecutive elements that move in as few instructions as their size allows.
 template <class T, int kCount>
@@ -61,6 +89,12 @@ __device__ To convert(From x) {
     return convert<To>(wide);
   } else if constexpr (kSame<From, BFloat16>) {
     return convert<To>(__uint_as_float(unsigned(x.bits) << 16));
+  } else if constexpr (kIsFloat8<From>) {
+    return convert<To>(x.widened());
+  } else if constexpr (kIsFloat8<To>) {
+    // A double is cut to a float with a last bit that says if anything was lost, so that it rounds only once.
+    const float cut = kSame<From, double> ? __double2float_rz(x) : float(x);
+    return To::nearest(__uint_as_float(__float_as_uint(cut) | (kSame<From, double> && cut != x)));
   } else if constexpr (kIsComplex<From> && kSame<To, bool>) {
     return x.re != 0 || x.im != 0;
   } else if constexpr (kIsComplex<To>) {

@@ -171,6 +171,27 @@ class Queue:
         return View(pointer, shape, strides, dtype, self.device, self.held[-1])
 
 
+class OwnerlessQueue(Queue):
+    """For a call with no matrix to keep its workspace. If it is captured, the graph owns that memory.
+
+    PyTorch's pool already reserves what is allocated during its own captures. CuPy's would lend it out again.
+    """
+
+    _in_graph: tuple[int, ...] = ()
+
+    def allocate(self, size: int) -> int:
+        if isinstance(self.library, PyTorch) or not size or not self.is_capturing():
+            return super().allocate(size)
+        self._in_graph += (int(checked(cuda.cuMemAllocAsync(size, self.stream))),)
+        self.held.append(None)
+        return self._in_graph[-1]
+
+    def __exit__(self, *_: object) -> None:
+        for pointer in self._in_graph:
+            cuda.cuMemFreeAsync(pointer, self.stream)
+        super().__exit__()
+
+
 def queue_for(device: int, *views: View) -> Queue:
     """A queue on CuPy's stream, for work that reads or writes `views`."""
     return Queue(device, CUPY, *{view.library for view in views if view.device == device} - {CUPY, None})

@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,16 @@ from sparsegpu.runtime.devices import HOST
 from sparsegpu.runtime.dtypes import DType
 
 Shape = tuple[int, ...]
+
+WIDEST_ACCESS = 16  # bytes that a thread can move in one instruction
+
+
+class Layout(NamedTuple):
+    """All of a view but its shape that a kernel's plan may depend on."""
+
+    dtype: DType
+    strides: Shape
+    alignment: int  # the address, modulo the widest access
 
 
 @dataclass(slots=True)
@@ -28,6 +38,10 @@ class View:
         return math.prod(self.shape)
 
     @property
+    def layout(self) -> Layout:
+        return Layout(self.dtype, self.strides, self.pointer % WIDEST_ACCESS)
+
+    @property
     def T(self) -> "View":
         return self.permuted(tuple(reversed(range(len(self.shape)))))
 
@@ -42,6 +56,13 @@ class View:
             self.library,
         )
 
+    def restrided(self, shape: Shape, strides: Shape) -> "View":
+        """Other axes over the same memory, from the same first element."""
+        owner = self.owner
+        if self.device == HOST:  # as_strided does not know the types of ml_dtypes
+            owner = np.lib.stride_tricks.as_strided(owner.view(f"V{owner.itemsize}"), shape, strides).view(owner.dtype)
+        return View(self.pointer, shape, strides, self.dtype, self.device, owner, self.library)
+
     def leading(self, axis: int) -> "View":
         """With `axis` moved to the front."""
         if axis == 0:
@@ -50,14 +71,14 @@ class View:
 
     def is_aligned(self) -> bool:
         """Whether every element lies at a multiple of its size, as a GPU load needs."""
-        return _common_step(self.shape, self.strides, self.pointer % 16) % self.dtype.itemsize == 0
+        return _common_step(self.shape, self.strides, self.pointer % WIDEST_ACCESS) % self.dtype.itemsize == 0
 
     def is_c_contiguous(self) -> bool:
         return _is_c_contiguous(self.shape, self.strides, self.dtype.itemsize)
 
     def is_ready(self, dtype: DType) -> bool:
         """Whether NVIDIA's libraries can take it as a C-order array of `dtype`."""
-        return self.dtype == dtype and self.pointer % 16 == 0 and self.is_c_contiguous()
+        return self.dtype == dtype and self.pointer % WIDEST_ACCESS == 0 and self.is_c_contiguous()
 
     def is_compact(self) -> bool:
         """Whether the elements fill their span, in C order or any other order of the axes."""

@@ -21,7 +21,7 @@ from sparsegpu.sparse.survey import check_range, survey
 
 
 def build(source: Source, dtype: DType, device: int, copy: bool) -> Storage:
-    check_cast(source.data.dtype, dtype)
+    dtypes.check_cast(source.data.dtype, dtype)
     with on_device(device, source.data, source.indices, source.major):
         if source.format == "coo":
             return _from_coordinates(source, dtype, device)
@@ -29,11 +29,6 @@ def build(source: Source, dtype: DType, device: int, copy: bool) -> Storage:
             return _from_rows(source, source.shape, dtype, device, copy)
         turned = _from_rows(source, source.shape[::-1], dtype, device, copy=False)
         return Storage(turned.pattern_for(transposed=True), turned.copy_of_values(transposed=True))
-
-
-def check_cast(source: DType, target: DType) -> None:
-    if source.kind == "c" and target.kind != "c":
-        raise TypeError(f"dtype is {target}, which would discard the imaginary part of {source} values")
 
 
 def with_values(pattern: Pattern, values: View, dtype: DType, copy: bool) -> Storage:

@@ -14,7 +14,7 @@ from sparsegpu.runtime.libraries import as_output, as_view
 from sparsegpu.runtime.queues import on_device
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse import exports
-from sparsegpu.sparse.build import build, check_cast, with_values
+from sparsegpu.sparse.build import build, with_values
 from sparsegpu.sparse.pattern import Pattern
 from sparsegpu.sparse.product import Product
 from sparsegpu.sparse.sources import Source, check_same_shape, read_source
@@ -137,7 +137,7 @@ class CSRArray:
     def astype(self, dtype: Any) -> "CSRArray":
         """A copy with values of another type."""
         dtype = dtypes.supported(dtype, "dtype")
-        check_cast(self.dtype, dtype)
+        dtypes.check_cast(self.dtype, dtype)
         return self._holding(copy_to(view_of(self._values()), self._storage.device, dtype))
 
     def to(self, device: Any) -> "CSRArray":

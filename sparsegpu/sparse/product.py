@@ -34,7 +34,7 @@ class Product:
     dense_name: str
 
     def __post_init__(self) -> None:
-        self._check_device(self.dense, self.dense_name)
+        check_device(self.storage, self.dense, self.dense_name)
 
     @property
     def shape(self) -> Shape:
@@ -76,16 +76,16 @@ class Product:
                 self.storage.reserved += queue.held
         return target.library.written(out, target)
 
-    def _check_device(self, view: View, name: str) -> None:
-        if view.device not in (HOST, self.storage.device):
-            raise ValueError(
-                f"{name} is on {device_name(view.device)}, "
-                f"but the sparse matrix is on {device_name(self.storage.device)}"
-            )
+    def run(self, queue: Queue | None, target: View) -> None:
+        """As one step of a longer call, which has checked `target` and, on a GPU, opened the matrix's queue."""
+        if queue is None:
+            self._run_on_host(target, 1, 0)
+        else:
+            self._run_on_gpu(queue, target, 1, 0, "auto", False)
 
     def _checked_output(self, out: Any, name: str) -> View:
         target = as_output(out, name)
-        self._check_device(target, name)
+        check_device(self.storage, target, name)
         if target.shape != self.shape:
             raise ValueError(f"{name} has the shape {target.shape}, but the product has {self.shape}")
         if not dtypes.same_kind(self.dtype, target.dtype):
@@ -160,6 +160,13 @@ class Product:
             scale(queue, out, beta)
         if target.device == HOST:
             transfer.download(queue, out, target)
+
+
+def check_device(storage: Storage, view: View, name: str) -> None:
+    if view.device not in (HOST, storage.device):
+        raise ValueError(
+            f"{name} is on {device_name(view.device)}, but the sparse matrix is on {device_name(storage.device)}"
+        )
 
 
 def _check_algorithm(algorithm: str, dtype: DType) -> None:

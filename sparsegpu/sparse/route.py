@@ -6,7 +6,7 @@ from sparsegpu.runtime.dtypes import DType, Scalar
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import View, c_strides
 from sparsegpu.sparse.formats.base import Format
-from sparsegpu.sparse.formats.gather import LOAD_BYTES, Gather
+from sparsegpu.sparse.formats.gather import Gather
 from sparsegpu.sparse.pattern import Pattern
 
 FEW_RESULTS = 1 << 16  # scattering this many costs less than launching a transpose
@@ -85,6 +85,5 @@ class Route:
 def route_for(
     queue: Queue, matrix: Pattern | Format, value_type: DType, dense: View, out: View, overlaps: bool, blends: bool
 ) -> Route:
-    dense_key = dense.dtype, dense.shape, dense.strides, dense.pointer % LOAD_BYTES
-    key = value_type, dense_key, out.dtype, out.strides, out.pointer % LOAD_BYTES, overlaps, blends
+    key = value_type, dense.shape, dense.layout, out.layout, overlaps, blends
     return matrix.routes.get(key, lambda: Route(queue, matrix, value_type, dense, out, overlaps, blends))

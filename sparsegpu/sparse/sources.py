@@ -36,7 +36,7 @@ def read_source(source: Any, shape: Any) -> Source:
         library.refuse_gradients(source, "source")
         found = _from_torch(source.detach())
     elif library is not None:
-        found = _from_dense(library.view(source, "source"))
+        found = _from_dense(as_view(source, "source"))
     else:
         raise TypeError(
             "source must be a sparse matrix, a dense 2-D array, (data, indices, indptr) or (data, (row, col)), "

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from sparsegpu.dense.blas import gemm
 from sparsegpu.dense.copy import copy, ready
 from sparsegpu.dense.transfer import copy_to, view_of
-from sparsegpu.runtime import dtypes, nvidia
+from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import DType, Scalar
-from sparsegpu.runtime.nvidia import cublas, data_type, host_scalar
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse.formats.base import Format, Launcher, Task, at_address
@@ -19,9 +19,6 @@ from sparsegpu.sparse.repair import repair
 
 LEAST_DENSITY = {2: 0.02, 4: 0.15, 8: 0.1, 16: 0.1}  # by the size of an element
 _ALIGNMENT = 16  # elements in a padded row, for the fastest kernels
-_WORKSPACE_BYTES = 32 << 20  # a workspace for each call keeps cuBLAS's bits the same across streams
-_COMPUTE_TYPES = {4: 68, 8: 70}  # CUBLAS_COMPUTE_32F and 64F, by the size of a real number; never TF32
-_DEFAULT_ALGORITHM, _AS_IS = -1, 0
 
 
 class _Gemm:
@@ -33,17 +30,9 @@ class _Gemm:
         dtype, wide, (rows, inner) = self._dtype, dtypes.widened(self._dtype), self._pattern.shape
         operand, result = ready(queue, at_address(self._dense, dense), dtype), at_address(self._out, out)
         direct = not beta and result.is_ready(dtype)
-        target, width = result if direct else queue.scratch(result.shape, wide), result.shape[1]
-
-        alpha_at, zero_at = host_scalar(alpha, wide), host_scalar(0, wide)
-        kind, compute = data_type(dtype), _COMPUTE_TYPES[wide.itemsize // (2 if wide.kind == "c" else 1)]
-        with nvidia.handle(cublas, queue) as handle:
-            cublas.set_workspace(handle, queue.allocate(_WORKSPACE_BYTES), _WORKSPACE_BYTES)
-            # cuBLAS is column-major, so it sees the transposed product.
-            sizes = _AS_IS, _AS_IS, width, rows, inner
-            inputs = operand.pointer, kind, width, values, kind, self._lead
-            output = target.pointer, data_type(target.dtype), width
-            cublas.gemm_ex(handle, *sizes, alpha_at, *inputs, zero_at, *output, compute, _DEFAULT_ALGORITHM)
+        target = result if direct else queue.scratch(result.shape, wide)
+        filled = View(values, (rows, inner), (self._lead * dtype.itemsize, dtype.itemsize), dtype, queue.device, None)
+        gemm(queue, filled, operand, target, alpha)
 
         stored = View(values + rows * self._lead * dtype.itemsize, (), (), dtype, queue.device, None)
         repair(queue, stored, *self._structure, operand, target, alpha)

@@ -11,7 +11,7 @@ from sparsegpu.runtime.devices import hardware
 from sparsegpu.runtime.dtypes import DType, Scalar
 from sparsegpu.runtime.kernels import BLOCK, WARP, template
 from sparsegpu.runtime.queues import Queue
-from sparsegpu.runtime.views import View
+from sparsegpu.runtime.views import WIDEST_ACCESS, View
 from sparsegpu.sparse.formats.gather_settings import (
     PLAIN,
     GatherShape,
@@ -26,7 +26,6 @@ from sparsegpu.sparse.formats.row_order import RowOrder, row_order_of
 from sparsegpu.sparse.pattern import Pattern, index_type
 from sparsegpu.sparse.row_lengths import OCTAVES
 
-LOAD_BYTES = 16  # the widest load
 _SUM_BYTES = 32  # the most that one load's sums may take, or registers run out
 _MOST_GRID_ROWS = 65535
 
@@ -56,7 +55,7 @@ def instance(kernel: str, types: ProductTypes, shape: GatherShape) -> Instance:
 def widest_load(dense: View, sum_type: DType) -> int:
     """In columns. A load must be aligned in every row, and must not run past the last column."""
     size = dense.dtype.itemsize
-    aligned = math.gcd(LOAD_BYTES, dense.pointer, dense.strides[0], dense.shape[1] * size)
+    aligned = math.gcd(WIDEST_ACCESS, dense.pointer, dense.strides[0], dense.shape[1] * size)
     return min(aligned // size, _SUM_BYTES // sum_type.itemsize)
 
 
@@ -100,7 +99,7 @@ class Gather:
         meets_in_block = self.tiers[0].team > WARP
         self._shared_bytes = meets_in_block * BLOCK // WARP * shape.rows * shape.slab * types.sum.itemsize
 
-        store_bytes = min(LOAD_BYTES, shape.vector * out.dtype.itemsize)
+        store_bytes = min(WIDEST_ACCESS, shape.vector * out.dtype.itemsize)
         packed = out.strides[1] == out.dtype.itemsize and math.gcd(out.pointer, out.strides[0]) % store_bytes == 0
         listing = self._order.list.data.ptr if self._order else 0
         pointers = pattern.indices.data.ptr, pattern.indptr.data.ptr, listing, *carried

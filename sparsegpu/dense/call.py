@@ -1,0 +1,91 @@
+"""What every dense call does around its work: picks the device, and brings the arrays there and back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sparsegpu.dense import transfer
+from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.devices import HOST, device_name, resolve
+from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.libraries import CUPY, NUMPY, Library, as_output
+from sparsegpu.runtime.queues import OwnerlessQueue, Queue
+from sparsegpu.runtime.views import Shape, View
+
+Work = Callable[[Queue | None, list[View], View], None]  # given the inputs and the target, on one device
+
+
+@dataclass(slots=True)
+class Result:
+    """Where a call's result goes: into the user's `array`, or into a new one."""
+
+    shape: Shape
+    dtype: DType
+    array: Any = None
+    view: View | None = None
+    name: str = "out"
+    order: str = "C"
+    like: View | None = None  # an input whose kind a new array must have
+    is_read: bool = False  # whether the work needs its old values
+
+
+def result_in(out: Any, shape: Shape, dtype: DType, name: str = "out", float8: bool = False) -> Result:
+    """`out` if it can take a result of this shape and type, or a new array if it is None."""
+    if out is None:
+        return Result(shape, dtype)
+    view = as_output(out, name, float8)
+    if view.shape != shape:
+        raise ValueError(f"{name} has the shape {view.shape}, but the result has {shape}")
+    if not dtypes.same_kind(dtype, view.dtype):
+        raise TypeError(f"{name} has the type {view.dtype}, which can't take a result of {dtype}")
+    return Result(shape, view.dtype, out, view, name)
+
+
+def device_for(inputs: dict[str, View], result: Result) -> int:
+    """The GPU that holds the arrays, or the default device if all are on the host."""
+    named = [*inputs.items(), *([(result.name, result.view)] if result.view else [])]
+    on_gpu = [(name, view.device) for name, view in named if view.device != HOST]
+    if not on_gpu:
+        return resolve(None)
+    first, device = on_gpu[0]
+    for name, other in on_gpu:
+        if other != device:
+            raise ValueError(f"{name} is on {device_name(other)}, but {first} is on {device_name(device)}")
+    return device
+
+
+def _model(inputs: Sequence[View], device: int) -> View:
+    """The input whose kind a new result has: the first on a GPU, else the first that is not NumPy's."""
+    fallback = View(0, (), (), dtypes.FLOAT32, device, None, NUMPY if device == HOST else CUPY)
+    return min(inputs, key=lambda view: (view.device == HOST, view.library is NUMPY), default=fallback)
+
+
+def _target(result: Result, model: View) -> tuple[Any, View]:
+    if result.view:
+        return result.array, result.view
+    array = model.library.empty(model, result.shape, result.dtype, result.order)
+    return array, model.library.view(array, "the result")
+
+
+def run(
+    work: Work, inputs: list[View], result: Result, device: int, open_queue: Callable[..., Queue] | None = None
+) -> Any:
+    """Do the work and return the result. `open_queue` makes a queue from the libraries of the GPU arrays."""
+    model = result.like or _model(inputs, device)
+    if device == HOST:
+        array, target = _target(result, model)
+        work(None, inputs, target)
+        return target.library.written(array, target)
+
+    held = (view.library for view in (*inputs, result.view) if view and view.device != HOST)
+    libraries: list[Library] = list(dict.fromkeys(held))
+    with open_queue(*libraries) if open_queue else OwnerlessQueue(device, *libraries) as queue:
+        array, target = _target(result, model)
+        if 0 not in target.shape:
+            out = target
+            if target.device == HOST:
+                out = transfer.upload(queue, target) if result.is_read else transfer.stand_in(queue, target)
+            work(queue, [transfer.upload(queue, view) if view.device == HOST else view for view in inputs], out)
+            if target.device == HOST:
+                transfer.download(queue, out, target)
+    return target.library.written(array, target)

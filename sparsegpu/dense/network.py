@@ -1,0 +1,73 @@
+"""Contracts any number of labelled tensors, two at a time, in the order that opt_einsum finds."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sparsegpu.dense import engine
+from sparsegpu.dense.subscripts import Labels
+from sparsegpu.dense.terms import Factor
+from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.driver import Deferred
+from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.queues import Queue
+from sparsegpu.runtime.views import Shape, View
+
+_paths = Deferred("opt_einsum.paths")
+
+
+class Tensor(NamedTuple):
+    view: View
+    labels: Labels
+
+    def spread(self, labels: Labels, extents: Shape) -> View:
+        """With one axis for each of `labels`. Its repeated labels become diagonals, and missing ones broadcasts."""
+        strides = dict.fromkeys(labels, 0)
+        for label, extent, stride in zip(self.labels, self.view.shape, self.view.strides, strict=True):
+            if extent != 1:
+                strides[label] += stride
+        return self.view.restrided(tuple([extents[label] for label in labels]), tuple(strides.values()))
+
+    def own_labels(self) -> Labels:
+        """Each once, without those along which it only broadcasts."""
+        return tuple({label: None for label, extent in zip(self.labels, self.view.shape, strict=True) if extent != 1})
+
+
+def new_tensor(queue: Queue | None, labels: Labels, extents: Shape, dtype: DType) -> Tensor:
+    """Room for an intermediate result of the type `dtype`."""
+    return Tensor(engine.scratch(queue, tuple([extents[label] for label in labels]), dtypes.widened(dtype)), labels)
+
+
+def spread_together(inputs: Sequence[Tensor], target: Tensor, extents: Shape) -> tuple[list[View], View]:
+    """As the engine takes them: the target's axes first, then the summed ones."""
+    kept = target.own_labels()
+    labels = tuple(dict.fromkeys([*kept, *[label for tensor in inputs for label in tensor.own_labels()]]))
+    return [tensor.spread(labels, extents) for tensor in inputs], target.spread(kept, extents)
+
+
+@functools.lru_cache(maxsize=256)
+def plan_path(inputs: tuple[Labels, ...], output: Labels, extents: Shape) -> list[tuple[list[int], Labels]]:
+    """Every step but the last: the positions of the tensors that it takes, and the labels of the one it appends."""
+    pending, steps = list(inputs), []
+    path = _paths.auto(list(map(frozenset, inputs)), frozenset(output), dict(enumerate(extents)))
+    for positions in path[:-1]:
+        taken = [pending.pop(at) for at in sorted(positions, reverse=True)]
+        needed = set(output).union(*pending)
+        # As a batch of matrices: the shared labels, then the larger tensor's, then the other's.
+        taken.sort(key=lambda labels: -math.prod(extents[label] for label in labels))
+        labels = [*(label for label in taken[0] if label in taken[-1]), *taken[0], *taken[-1]]
+        pending.append(tuple(label for label in dict.fromkeys(labels) if label in needed))
+        steps.append((sorted(positions, reverse=True), pending[-1]))
+    return steps
+
+
+def contract_all(queue: Queue | None, inputs: Sequence[Tensor], target: Tensor, extents: Shape, dtype: DType) -> None:
+    pending = list(inputs)
+    if len(pending) > 2:
+        for positions, labels in plan_path(tuple([it.own_labels() for it in inputs]), target.own_labels(), extents):
+            result = new_tensor(queue, labels, extents, dtype)
+            contract_all(queue, [pending.pop(at) for at in positions], result, extents, dtype)
+            pending.append(result)
+    views, out = spread_together(pending, target, extents)
+    engine.reduce(queue, [Factor(view) for view in views], out, dtype)

@@ -1,0 +1,43 @@
+"""The operators of elementwise calls and reductions. The numbers are cuTENSOR's, and operators.cuh shares them."""
+
+import enum
+import math
+
+
+class Binary(enum.IntEnum):
+    ADD = 3
+    MUL = 5
+    MAX = 6
+    MIN = 7
+
+
+class Unary(enum.IntEnum):
+    IDENTITY = 1
+    SQRT = 2
+    RELU = 8
+    CONJ = 9
+    RCP = 10
+    SIGMOID = 11
+    TANH = 12
+    EXP = 22
+    LOG = 23
+    ABS = 24
+    NEG = 25
+    SIN = 26
+    COS = 27
+    TAN = 28
+    SINH = 29
+    COSH = 30
+    ASIN = 31
+    ACOS = 32
+    ATAN = 33
+    ASINH = 34
+    ACOSH = 35
+    ATANH = 36
+    CEIL = 37
+    FLOOR = 38
+
+
+LEFT = 0  # a binary operator that ignores its right side, for calls with fewer inputs than a kernel takes
+NEUTRAL = {Binary.ADD: 0, Binary.MUL: 1, Binary.MAX: -math.inf, Binary.MIN: math.inf}
+REAL_ONLY = {Binary.MAX, Binary.MIN, Unary.RELU, Unary.CEIL, Unary.FLOOR}  # complex numbers have no order

@@ -1,0 +1,65 @@
+"""The public transpose."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from numpy.exceptions import AxisError
+
+from sparsegpu.dense import call, engine
+from sparsegpu.dense.operators import Binary
+from sparsegpu.dense.terms import Term
+from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.libraries import as_view
+from sparsegpu.runtime.queues import Queue
+from sparsegpu.runtime.views import Shape, View
+
+
+def transpose(x: Any, axes: Any = None, out: Any = None, *, alpha: Any = 1, beta: Any = 0, dtype: Any = None) -> Any:
+    """Compute `alpha * numpy.transpose(x, axes) + beta * out`, into `out` or a new C-order array of `x`'s kind.
+
+    With no scalar and no cast, it keeps every bit. `dtype` casts on the way; casts to float8 saturate.
+    """
+    source = as_view(x, "x", float8=True)
+    order = _permutation(axes, len(source.shape))
+    wanted = source.dtype if dtype is None else dtypes.supported(dtype, "dtype", float8=True)
+    dtypes.check_cast(source.dtype, wanted)
+    result = call.result_in(out, tuple([source.shape[axis] for axis in order]), wanted, float8=True)
+    if dtype is not None and result.dtype != wanted:
+        raise TypeError(f"out has the type {result.dtype}, but dtype is {wanted}")
+    wraps = dtypes.is_exact(source.dtype) and result.dtype.kind in "iu"
+    common = result.dtype if wraps else dtypes.product_type(source.dtype, result.dtype)
+    alpha, beta = dtypes.scalar(alpha, common, "alpha"), dtypes.scalar(beta, common, "beta")
+    if beta and out is None:
+        raise ValueError(f"beta is {beta}, but there is no out for it to scale")
+    result.is_read = beta != 0
+
+    def work(queue: Queue | None, inputs: list[View], target: View) -> None:
+        terms = [Term(inputs[0].permuted(order), alpha), Term(target, beta)]
+        engine.combine(queue, terms if beta else terms[:1], (Binary.ADD,) if beta else (), target, common)
+
+    return call.run(work, [source], result, call.device_for({"x": source}, result))
+
+
+def checked_axes(axes: Any, rank: int, name: str, owner: str) -> Shape:
+    """One axis or several of the array `owner`, each counted from the front, and none twice."""
+    try:
+        given = tuple(map(operator.index, axes)) if isinstance(axes, Iterable) else (operator.index(axes),)
+    except TypeError:
+        raise TypeError(f"{name} must hold integers, but it is {axes!r}") from None
+    for axis in given:
+        if not -rank <= axis < rank:
+            raise AxisError(f"{name} has the axis {axis}, but {owner} has {rank} dimensions")
+    found = tuple([axis % rank for axis in given])
+    if len(set(found)) < len(found):
+        raise ValueError(f"{name} repeats an axis of {owner}: {given}")
+    return found
+
+
+def _permutation(axes: Any, rank: int) -> Shape:
+    if axes is None:
+        return tuple(reversed(range(rank)))
+    order = checked_axes(axes, rank, "axes", "x")
+    if len(order) != rank:
+        raise ValueError(f"axes lists {len(order)} axes, but x has {rank} dimensions")
+    return order
