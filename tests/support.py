@@ -93,6 +93,14 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(widen(actual), widen(expected))
 
 
+def stall(stream):
+    """Keep a CuPy or PyTorch stream busy for a fraction of a second."""
+    import torch
+
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr) if hasattr(stream, "ptr") else stream):
+        torch.cuda._sleep(600_000_000)
+
+
 def run_python(*arguments, cwd=ROOT, **variables):
     path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path} | variables

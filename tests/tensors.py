@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from support import host, precise, put
 
+from sparsegpu.runtime.views import Layout, c_strides
+
 E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
 _FILLER = 0xFF  # a NaN in every floating type
 
@@ -37,6 +39,13 @@ def random_shape(rng, rank, size):
         shape[np.argmax(shape)] //= 2
     shape[rng.integers(rank)] *= size // math.prod(shape)
     return tuple(shape)
+
+
+def layout(shape, dtype, order="C", alignment=0):
+    """With an extent of 0 for each axis that it lacks."""
+    strides = c_strides(tuple(extent or 1 for extent in (shape if order == "C" else shape[::-1])), dtype.itemsize)
+    strides = strides if order == "C" else strides[::-1]
+    return Layout(dtype, tuple(extent and stride for extent, stride in zip(shape, strides, strict=True)), alignment)
 
 
 class Placed:

@@ -5,8 +5,17 @@ import itertools
 import numpy as np
 import pytest
 from support import BFLOAT16, EXACT, FLOATING
+from tensors import E4M3, E5M2, layout
 
-from sparsegpu.runtime import compiler
+from sparsegpu.dense.copy import plan_move
+from sparsegpu.dense.elementwise import plan_elementwise
+from sparsegpu.dense.operators import Binary, Unary
+from sparsegpu.dense.pairing import pair
+from sparsegpu.dense.reduction import plan_reduction
+from sparsegpu.dense.skinny import plan_skinny
+from sparsegpu.dense.space import merged_axes
+from sparsegpu.dense.terms import Form
+from sparsegpu.runtime import compiler, dtypes
 from sparsegpu.runtime.dtypes import FLOAT32, INT32, INT64
 from sparsegpu.sparse import repair, stopwatch, survey, transposition
 from sparsegpu.sparse.formats import communities, gather, row_order, tiles
@@ -25,15 +34,33 @@ def gathers(value, operand, out, index=INT32, lanes=8, listed=True, rows=1, carr
     return [gather.instance(kernel, types, shape) for kernel in ("gather", "finish")]
 
 
-def copy(source, target, shape=(100, 70), axes=(1, 0), aligned=True):
-    strides = np.empty([shape[axis] for axis in axes], source).transpose(np.argsort(axes)).strides
-    return plan_copy(shape, strides, np.empty(shape, target).strides, source.itemsize).instance(source, target, aligned)
+def move(dtype, shape=(512, 256), alignment=0):
+    return plan_move(shape, layout(shape, dtype), layout(shape, dtype, "F", alignment)).instance
+
+
+def cast(source, target, compute, unary=Unary.IDENTITY, shape=(512, 256)):
+    forms = Form(layout(shape, source, "F"), unary, True), Form(layout(shape, target), Unary.IDENTITY, False)
+    return plan_elementwise(shape, layout(shape, target), forms, (Binary.ADD,), compute).instance
+
+
+def dense_instances():
+    for dtype in map(np.dtype, ("u1", "f2", "f4", "f8")):
+        yield from (move(dtype), move(dtype, (5003, 5101)))
+    yield from (move(COMPLEX, (50_000, 2), alignment=1), move(FLOAT32, (1 << 16, 1 << 16)), move(HALF, (2,) * 24))
+    yield from (cast(E4M3, BFLOAT16, FLOAT32), cast(INT64, E5M2, FLOAT32))
+    for unary in Unary.SIGMOID, Unary.TAN, Unary.ATANH:
+        yield from (cast(HALF, HALF, FLOAT32, unary), cast(COMPLEX, COMPLEX, COMPLEX, unary))
+    for dtype in EXACT[0], INT64, HALF, COMPLEX:
+        shape, compute, finish = (40_000, 4, 64), dtypes.sum_type(dtype), (True, True, Unary.IDENTITY)
+        layouts = layout(shape[:2], dtype), layout((40_000, 0, 64), dtype), layout((0, 4, 64), dtype, "F")
+        yield plan_skinny(pair(merged_axes(shape, layouts)), layouts, compute, finish).instance
+        forms = tuple(Form(layout(shape, dtype, order), Unary.IDENTITY, False) for order in "CF")
+        yield plan_reduction(shape, layouts[0], forms, Binary.ADD, compute, finish, False, 1000).instance
 
 
 def instances():
     for dtype in FLOATING + EXACT:
         yield from gathers(dtype, dtype, dtype)
-        yield copy(dtype, dtype)
     for dtype in FLOATING:
         yield repair.instance(dtype, dtype, INT32, INT32)
         yield tiles.instance(product_types(dtype, dtype, dtype), TileShape(128, 4, 9))
@@ -46,9 +73,7 @@ def instances():
         yield from gathers(FLOAT32, FLOAT32, FLOAT32, lanes=lanes, listed=listed)
     yield from gathers(INT64, HALF, COMPLEX, index=INT64)
     yield from gathers(HALF, BFLOAT16, HALF)
-    yield copy(INT64, BFLOAT16, (3, 4, 5, 6), (3, 2, 1, 0), aligned=False)
-    yield copy(BFLOAT16, COMPLEX, (5000,), (0,))
-    yield copy(COMPLEX, COMPLEX, (5000, 2))
+    yield from dense_instances()
     for index in (INT32, INT64):
         yield survey.instance(index, index)
         yield row_order.instance(index)

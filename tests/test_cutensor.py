@@ -11,7 +11,12 @@ from sparsegpu import cutensor as ct
 TYPES = ["float16", "float32", "float64", "complex64", "complex128"]
 TOLERANCES = {2: 3e-3, 4: 1e-6, 8: 1e-12}  # by the size of a real number
 UNARY = {
-    1: np.positive, 2: np.sqrt, 8: lambda x: np.maximum(x, 0), 9: np.conj, 10: np.reciprocal, 12: np.tanh,
+    1: np.positive,
+    2: np.sqrt,
+    8: lambda x: np.maximum(x, 0),
+    9: np.conj,
+    10: np.reciprocal,
+    12: np.tanh,
     11: lambda x: 1 / (1 + np.exp(-x)) if x.dtype.kind == "c" else scipy.special.expit(x),
     **dict(enumerate([np.exp, np.log, np.abs, np.negative, np.sin, np.cos, np.tan, np.sinh, np.cosh], 22)),
     **dict(enumerate([np.asin, np.acos, np.atan, np.asinh, np.acosh, np.atanh, np.ceil, np.floor], 31)),
@@ -126,7 +131,7 @@ def test_a_nan_wins_a_maximum_and_an_empty_one_is_neutral(device):
         ("mk,kn->mn", {"m": 5, "k": 7, "n": 3}),
         ("mk,kn->mn", {"m": 70, "k": 50, "n": 40}),
         ("mhkn,ukvh->munv", {"m": 9, "n": 8, "u": 7, "v": 10, "h": 6, "k": 7}),
-        ("bda,dc->cba", {"a": 100, "b": 92, "c": 7, "d": 21}),
+        ("bda,dc->cba", {"a": 200, "b": 172, "c": 3, "d": 9}),
         ("ab,ba->ab", {"a": 5, "b": 7}),
     ],
 )

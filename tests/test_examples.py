@@ -8,6 +8,8 @@ import scipy.io
 import scipy.sparse
 from support import ROOT, random_sparse, run_python, run_script
 
+PAGES = sorted(ROOT.glob("docs/*.md"))
+
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_a_notebook_runs(device, path):
@@ -21,6 +23,14 @@ def test_a_notebook_runs(device, path):
 def test_the_readme_example_runs(device):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     assert run_script(example + "print(A.device)", SPARSEGPU_DEVICE=device).startswith(device)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda it: it.name
+)
+def test_the_examples_on_a_page_run(device, page):
+    examples = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    assert run_script("".join(examples) + "print('done')", SPARSEGPU_DEVICE=device).endswith("done\n")
 
 
 @pytest.mark.parametrize("own_file", [False, True])

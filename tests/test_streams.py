@@ -6,18 +6,12 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from support import assert_product, assert_same, host, put, random_dense, with_row_lengths
+from support import assert_product, assert_same, host, put, random_dense, stall, with_row_lengths
 
 import sparsegpu as sg
 
 S = with_row_lengths([0, 3, 50, 9000, 7] * 20, 10_000)  # needs a row list, and workspace for split rows
 B, X = random_dense((10_000, 32)), random_dense((32, 100))
-
-
-def stall(stream):
-    """Keep a CuPy or PyTorch stream busy for a fraction of a second."""
-    with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr) if hasattr(stream, "ptr") else stream):
-        torch.cuda._sleep(600_000_000)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """`transpose`: every bit kept, on any layout, with scalars and casts on the way."""
 
+import math
+
 import hypothesis.strategies as st
 import ml_dtypes
 import numpy as np
@@ -10,6 +12,7 @@ from support import BFLOAT16, EXACT, FLOATING, assert_same, host, precise, put, 
 from tensors import E4M3, E5M2, Placed, as_tensor, assert_close, bits_of, random_bits, random_shape
 
 import sparsegpu as sg
+from sparsegpu.dense.shifted import LEAST_BYTES
 
 MATRICES = [(2048, 12288), (768, 1024), (256, 65536), (65536, 128), (256, 256), (120, 2080), (8, 8), (1223, 1583)]
 SIZES = ["uint8", "float16", "float32", "float64", "complex128"]
@@ -66,13 +69,15 @@ def test_tiny_axes_and_odd_rows(device, shape, axes, dtype):
 
 
 @pytest.mark.parametrize("dtype", SIZES[:4])
-@pytest.mark.parametrize("skip", range(5))
-def test_rows_that_start_at_any_address(device, skip, dtype):
-    values = random_bits((385 + skip, 373 + 2 * skip), dtype)
-    expected = np.zeros((375 + skip, 391 + skip), dtype)
-    out = put(expected, device)
-    expected[1:-1, skip : 385 + 2 * skip] = values[::-1, skip:].T
-    sg.transpose(put(values, device)[::-1, skip:], out=out[1:-1, skip : 385 + 2 * skip])
+@pytest.mark.parametrize(("batch", "skip"), [(1, 0), (1, 1), (1, 2), (2, 3), (30, 4)])
+def test_large_matrices_whose_rows_start_at_any_address(device, batch, skip, dtype):
+    side = math.isqrt(LEAST_BYTES // batch // np.dtype(dtype).itemsize)
+    values = random_bits((batch, side + 1 + skip, side + 2 * skip), dtype)
+    expected = np.zeros((batch, side + 2 + skip, side + 9 + skip), dtype)
+    out, window = put(expected, device), np.s_[:, 1:-1, skip : side + 1 + 2 * skip]
+    rows = np.s_[:, :: (-1) ** skip, skip:]
+    expected[window] = values[rows].transpose(0, 2, 1)
+    sg.transpose(put(values, device)[rows], (0, 2, 1), out[window])
     assert_bits(out, expected)
 
 
@@ -146,11 +151,13 @@ def test_a_scalar_applies_before_the_cast(device):
 
 @pytest.mark.parametrize("source", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("float8", [E4M3, E5M2], ids=str)
-def test_a_cast_to_float8_rounds_once_and_saturates(device, source, float8):
+def test_a_cast_to_float8_rounds_to_even_and_saturates(device, source, float8):
     halves = np.arange(1 << 16, dtype="u2").view("float16").reshape(256, 256)  # every tie, and both sides of it
     with np.errstate(all="ignore"):
-        values = halves.astype(source)
-        values = np.concatenate([values, *(np.nextafter(values, np.array(end, source)) for end in (0, np.inf))])
+        values = halves.astype("float32")
+        values = np.concatenate([values, *(np.nextafter(values, np.float32(end)) for end in (0, np.inf))]).astype(
+            source
+        )
         largest = float(ml_dtypes.finfo(float8).max)
         expected = np.clip(values.astype("float64"), -largest, largest).T.astype(float8)
     result = bits_of(sg.transpose(as_tensor(values, device), dtype=getattr(torch, float8.name)))[..., 0].view(float8)

@@ -1,5 +1,7 @@
 """cuBLAS on a batch of strided matrices, always in full precision."""
 
+import functools
+
 from sparsegpu.runtime import dtypes, nvidia
 from sparsegpu.runtime.dtypes import Scalar
 from sparsegpu.runtime.nvidia import cublas, data_type, host_scalar
@@ -12,6 +14,7 @@ _DEFAULT_ALGORITHM = -1
 _MOST_ELEMENTS = (1 << 31) - 1  # along one axis, and between two rows
 
 
+@functools.lru_cache(maxsize=1024)
 def leading_dimension(shape: Shape, strides: Shape, itemsize: int) -> tuple[bool, int] | None:
     """Whether a matrix is row-major, and the elements between its rows or columns; None if cuBLAS can't take it."""
     for is_row_major in (False, True):
@@ -35,9 +38,8 @@ def gemm(queue: Queue, left: View, right: View, target: View, alpha: Scalar = 1,
     """`target = alpha * left @ right + beta * target`, for aligned matrices or batches of them."""
     # cuBLAS writes column-major results, so it sees a row-major one as the transposed product.
     swapped, result = _operand(target, False)
-    (first_flag, first), (second_flag, second) = (
-        _operand(it, swapped) for it in ((right, left) if swapped else (left, right))
-    )
+    first_flag, first = _operand(right if swapped else left, swapped)
+    second_flag, second = _operand(left if swapped else right, swapped)
     *batch, rows, columns = target.shape
     sizes = *((columns, rows) if swapped else (rows, columns)), left.shape[-1]
     wide = dtypes.widened(left.dtype)

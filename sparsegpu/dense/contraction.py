@@ -18,11 +18,13 @@ from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import Layout, Shape, View
 
-_TINY_RESULT, _TINY_INNER = 256, 32  # of one matrix in a batch, up to which cuBLAS's tiles would be mostly idle
-_THIN = 32  # a product with an extent this short is bound by memory, not by arithmetic
+_TINY_PRODUCT, _TINY_INNER = 2048, 32  # terms in one product of a batch, and in each of its sums
+_FEW_RESULTS = 64  # of one product; up to here cuBLAS's tiles would be mostly idle
+_THIN = 32  # a product with an extent this short costs less than a transpose of its operands
+# The same where nothing would be copied, by the size of an element. cuBLAS has tensor cores for all but float32.
+_THIN_IN_PLACE = {2: 4, 4: 32, 8: 8, 16: 8}
 _LONG_INNER = 4096  # terms that one thread may add in a row, for accuracy and to keep the GPU busy
-_FEWEST_TILES = 32  # below this, the skinny kernel would leave most of the GPU idle
-_PREFER_SKINNY = False
+_FEWEST_TILES = 128  # below this, the skinny kernel would leave much of a GPU idle
 
 Method = Callable[[Queue, Sequence[Factor], View, Finish], None]
 
@@ -62,21 +64,20 @@ def choose_method(
     batch, rows, columns, inner = pairing.extents
     if batch * rows * columns * inner <= SMALL or min(rows, columns) == 1:
         return Reduction(compute)
-    if rows * columns <= _TINY_RESULT and inner <= _TINY_INNER:
+    if rows * columns * inner <= _TINY_PRODUCT and inner <= _TINY_INNER:
         return Reduction(compute, is_serial=True)
+    if rows * columns <= _FEW_RESULTS:
+        return Reduction(compute)
 
-    gemm = None
+    tiles = batch * max(rows, columns) // tile_rows(compute) * -(-min(rows, columns) // _THIN)
     if not dtypes.is_exact(dtype):
         gemm = plan_gemm(pairing, layouts, (finish[2] if finish[1] else Unary.IDENTITY, *unaries), dtype, finish[1])
-        is_thin = min(rows, columns, inner) <= _THIN and unaries == (Unary.IDENTITY, Unary.IDENTITY)
         largest = batch * max(rows * inner, inner * columns, rows * columns) * dtype.itemsize
-        if not is_thin or (gemm.copied_bytes < largest // 2 and not _PREFER_SKINNY):
+        thin = _THIN if 2 * gemm.copied_bytes > largest else _THIN_IN_PLACE[dtype.itemsize]
+        fits = tiles >= _FEWEST_TILES and 2 * max(rows, columns) >= tile_rows(compute) and inner <= _LONG_INNER
+        if not fits or min(rows, columns, inner) > thin or unaries != (Unary.IDENTITY, Unary.IDENTITY):
             return gemm
-    is_full = 2 * max(rows, columns) >= tile_rows(compute)
-    fills_gpu = batch * rows * columns >= _FEWEST_TILES * tile_rows(compute) * min(rows, columns, _THIN)
-    if gemm and not (is_full and fills_gpu and inner <= _LONG_INNER):
-        return gemm
-    if not fills_gpu and inner > _LONG_INNER:
+    elif tiles < _FEWEST_TILES and inner > _LONG_INNER:
         return Reduction(compute)
     large = int(columns > rows)
     ordered = layouts[0], layouts[LEFT + large], layouts[RIGHT - large]

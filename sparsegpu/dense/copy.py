@@ -28,8 +28,7 @@ def plan_move(shape: Shape, target: Layout, source: Layout) -> Launch | None:
     shared = next((axis for axis in axes if axis.strides[:2] == (size, size)), None)
     if axes in ([], [shared]):
         return None
-    is_large = extent_of(axes) > SMALL
-    if shared and is_large:  # elements that stay together move as one
+    if shared and extent_of(axes) > SMALL:  # elements that stay together move as one
         axes.remove(shared)
         starts = target.alignment, source.alignment, *(stride for axis in axes for stride in axis.strides)
         run = shared.extent * size
@@ -42,7 +41,7 @@ def plan_move(shape: Shape, target: Layout, source: Layout) -> Launch | None:
         Layout(bits, tuple(axis.strides[operand] for axis in axes), layout.alignment)
         for operand, layout in enumerate((target, source))
     )
-    shifted = plan_shifted(merged_axes(shape, [target, source]), target, source) if is_large else None
+    shifted = plan_shifted(merged_axes(shape, [target, source]), target, source)
     return shifted or plan_elementwise(shape, target, (Form(source, Unary.IDENTITY, False),), (), bits)
 
 

@@ -1,6 +1,7 @@
 """A contraction by cuBLAS: on the operands where they lie if their strides allow it, else on transposed copies."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,8 @@ from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import WIDEST_ACCESS, Layout, Shape, View
 
-_LEAST_PEELED_SIDE = 64  # of the matrices left when an axis is made the batch; smaller ones would idle cuBLAS's tiles
+_TILE = 128  # cuBLAS pads each matrix of a batch to about this many rows and columns
+_TERMS_PER_BYTE = {2: 200, 4: 12, 8: 6, 16: 2}  # multiplied in the time that copying takes, by the size of an element
 _PADDED_ROW = 64  # elements in a copy's rows from which they are padded for cuBLAS's fastest kernels
 
 
@@ -78,7 +80,7 @@ class Gemm:
 def plan_gemm(
     pairing: Pairing, layouts: Sequence[Layout], unaries: Sequence[Unary], dtype: DType, blends: bool
 ) -> Gemm:
-    """The arrangement that copies the fewest bytes. `unaries` are the operands' own, the target's first."""
+    """The arrangement that wastes least on copies and padding. `unaries` are the operands' own, the target's first."""
     wide = dtypes.widened(dtype)
     is_narrow = all(layouts[it].dtype == dtype and unaries[it] is Unary.IDENTITY for it in (LEFT, RIGHT))
     inputs = dtype if is_narrow else wide
@@ -93,7 +95,12 @@ def plan_gemm(
             operands.append(in_place or _copied(own, operand, wide if blends and not operand else wanted))
         return Gemm(tuple(operands))
 
-    return min(map(arranged, _arrangements(pairing)), key=lambda plan: plan.copied_bytes)
+    def cost(plan: Gemm) -> float:
+        batch, *sides = plan.operands[TARGET].shape
+        terms = batch * math.prod(side + -side % _TILE for side in sides) * extent_of(pairing.inner)
+        return plan.copied_bytes + terms / _TERMS_PER_BYTE[inputs.itemsize]
+
+    return min(map(arranged, _arrangements(pairing)), key=cost)
 
 
 def _arrangements(pairing: Pairing) -> Iterator[Pairing]:
@@ -106,9 +113,9 @@ def _arrangements(pairing: Pairing) -> Iterator[Pairing]:
     plain = list(itertools.starmap(Pairing, itertools.product(*map(orders, pairing))))
     yield from plain
     for batch, rows, columns, inner in plain:
-        if not batch and extent_of(rows[:-1]) >= _LEAST_PEELED_SIDE:
+        if not batch and len(rows) > 1:
             yield Pairing(rows[-1:], rows[:-1], columns, inner)
-        if not batch and extent_of(columns[:-1]) >= _LEAST_PEELED_SIDE:
+        if not batch and len(columns) > 1:
             yield Pairing(columns[-1:], rows, columns[:-1], inner)
 
 
@@ -128,8 +135,6 @@ def _copied(groups: Sequence[Group], operand: int, dtype: DType) -> _Matrices:
     """A compact copy. Its fastest group is the operand's own, which makes the transpose cheapest."""
     batch, first, second = groups
     is_row_major = memory_order(first + second, operand)[:1] != memory_order(first, operand)[:1]
-    if _FORCE is not None and operand:
-        is_row_major = _FORCE[operand]
     near, far = (second, first) if is_row_major else (first, second)
     row = extent_of(near) * dtype.itemsize
     if extent_of(near) >= _PADDED_ROW:
@@ -142,6 +147,3 @@ def _copied(groups: Sequence[Group], operand: int, dtype: DType) -> _Matrices:
     return _Matrices(
         tuple(map(extent_of, groups)), (starts[held] if held else 0, starts[first], starts[second]), dtype, plan
     )
-
-
-_FORCE = None

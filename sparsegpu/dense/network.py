@@ -16,6 +16,8 @@ from sparsegpu.runtime.views import Shape, View
 
 _paths = Deferred("opt_einsum.paths")
 
+Step = tuple[list[int], Labels]  # the positions of the tensors that it takes, and the labels of the one it appends
+
 
 class Tensor(NamedTuple):
     view: View
@@ -23,15 +25,26 @@ class Tensor(NamedTuple):
 
     def spread(self, labels: Labels, extents: Shape) -> View:
         """With one axis for each of `labels`. Its repeated labels become diagonals, and missing ones broadcasts."""
-        strides = dict.fromkeys(labels, 0)
-        for label, extent, stride in zip(self.labels, self.view.shape, self.view.strides, strict=True):
-            if extent != 1:
-                strides[label] += stride
-        return self.view.restrided(tuple([extents[label] for label in labels]), tuple(strides.values()))
+        view = self.view
+        return view.restrided(*_spread(self.labels, view.shape, view.strides, labels, extents))
 
     def own_labels(self) -> Labels:
         """Each once, without those along which it only broadcasts."""
-        return tuple({label: None for label, extent in zip(self.labels, self.view.shape, strict=True) if extent != 1})
+        return _own_labels(self.labels, self.view.shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _spread(own: Labels, shape: Shape, strides: Shape, labels: Labels, extents: Shape) -> tuple[Shape, Shape]:
+    found = dict.fromkeys(labels, 0)
+    for label, extent, stride in zip(own, shape, strides, strict=True):
+        if extent != 1:
+            found[label] += stride
+    return tuple(extents[label] for label in labels), tuple(found.values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_labels(labels: Labels, shape: Shape) -> Labels:
+    return tuple({label: None for label, extent in zip(labels, shape, strict=True) if extent != 1})
 
 
 def new_tensor(queue: Queue | None, labels: Labels, extents: Shape, dtype: DType) -> Tensor:
@@ -47,19 +60,27 @@ def spread_together(inputs: Sequence[Tensor], target: Tensor, extents: Shape) ->
 
 
 @functools.lru_cache(maxsize=256)
-def plan_path(inputs: tuple[Labels, ...], output: Labels, extents: Shape) -> list[tuple[list[int], Labels]]:
-    """Every step but the last: the positions of the tensors that it takes, and the labels of the one it appends."""
-    pending, steps = list(inputs), []
-    path = _paths.auto(list(map(frozenset, inputs)), frozenset(output), dict(enumerate(extents)))
-    for positions in path[:-1]:
-        taken = [pending.pop(at) for at in sorted(positions, reverse=True)]
+def plan_path(inputs: tuple[Labels, ...], output: Labels, extents: Shape) -> list[Step]:
+    """Every step but the last."""
+    problem = list(map(frozenset, inputs)), frozenset(output), dict(enumerate(extents))
+    # The greedy order shrinks the data soonest, which pays on a GPU unless it costs more arithmetic.
+    plans = [_follow(search(*problem), inputs, output, extents) for search in (_paths.greedy, _paths.auto)]
+    return min(plans, key=lambda plan: plan[0])[1][:-1]
+
+
+def _follow(path: list[Shape], inputs: Sequence[Labels], output: Labels, extents: Shape) -> tuple[int, list[Step]]:
+    """The count of multiplications on a path, and its steps."""
+    pending, steps, terms = list(inputs), [], 0
+    for positions in (sorted(step, reverse=True) for step in path):
+        taken = [pending.pop(at) for at in positions]
         needed = set(output).union(*pending)
         # As a batch of matrices: the shared labels, then the larger tensor's, then the other's.
         taken.sort(key=lambda labels: -math.prod(extents[label] for label in labels))
-        labels = [*(label for label in taken[0] if label in taken[-1]), *taken[0], *taken[-1]]
-        pending.append(tuple(label for label in dict.fromkeys(labels) if label in needed))
-        steps.append((sorted(positions, reverse=True), pending[-1]))
-    return steps
+        labels = dict.fromkeys([*(label for label in taken[0] if label in taken[-1]), *taken[0], *taken[-1]])
+        terms += math.prod(extents[label] for label in labels)
+        pending.append(tuple(label for label in labels if label in needed))
+        steps.append((positions, pending[-1]))
+    return terms, steps
 
 
 def contract_all(queue: Queue | None, inputs: Sequence[Tensor], target: Tensor, extents: Shape, dtype: DType) -> None:

@@ -92,7 +92,8 @@ __global__ void __launch_bounds__(kThreads) skinny(const __grid_constant__ Argum
   b.cursor.x.aim(space, space.sides[2], 2, tile.start[2]);
   a.fetch(arguments, 1, tile.offset[1], 0), b.fetch(arguments, 2, tile.offset[2], 0);
 
-  const int row_lane = threadIdx.x / kColumnLanes, column_lane = threadIdx.x % kColumnLanes;
+  // Lanes pair up by bit 0 on a row and by bit 1 on a column, which halves the cost of wide reads of shared memory.
+  const int column_lane = threadIdx.x % 2 + threadIdx.x / 4 % 2 * 2, row_lane = threadIdx.x / 2 % 2 + threadIdx.x / 8 * 2;
   Compute sums[kRowsEach][kColumnsEach] = {};
 #pragma unroll 1
   for (Index start = 0; start < space.loop.length; start += kDepth) {

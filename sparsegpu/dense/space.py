@@ -52,7 +52,7 @@ def merged_axes(shape: Shape, layouts: Sequence[Layout | None]) -> list[Axis]:
     kept = len(layouts[0].strides) if layouts[0] else 0
     strides = [(layout.strides if layout else ()) + (0,) * len(shape) for layout in layouts]
     strides += [(0,) * len(shape)] * (OPERANDS - len(layouts))
-    given = [Axis(n, tuple(own[at] for own in strides), at >= kept) for at, n in enumerate(shape) if n != 1]
+    given = [Axis(int(n), tuple(int(own[at]) for own in strides), at >= kept) for at, n in enumerate(shape) if n != 1]
     merged: list[Axis] = []
     for axis in sorted(given, key=lambda axis: sum(map(abs, axis.strides))):
         for at, inner in enumerate(merged):

@@ -20,7 +20,7 @@ _TILE_BYTES = 16384  # enough reads in flight for full bandwidth, with several b
 _SHARED_BYTES = 36 << 10  # with its gaps, under the 48 KB that every GPU gives a block
 _MOST_TURNS = 16  # each holds registers
 _SECTOR, _LONG_RUN = 32, 1024  # bytes: the least that memory moves, and a run that more length does not speed up
-_LINE = 128
+_LINE = 128  # bytes; a run this long is as well read by itself as beside the next
 _MOST_KEPT = 256  # results in a tile of a long reduction; more would swell the partial results
 _MINOR = 16  # an operand this many times smaller than the work has little say in the tile
 _IN_ORDER = (0, 1, 2)
@@ -40,27 +40,25 @@ class Tiling:
         return kernels.template("Tile", *(side.length for side in self.sides))
 
     def steps(self, summed: bool) -> list[Step]:
-        """From tile to tile. Those that move least in memory come first, so that nearby blocks share its pages."""
+        """From tile to tile, in the order of the target's memory; for a reduction, of its first input's."""
+        operand = int(any(axis.summed for axis in self.axes))
         inside = {axis for side in self.sides for axis in side.axes}
         outer = [axis for axis in self.axes if axis not in inside and axis.summed == summed]
-        moves = [(axis.strides, step) for axis, step in zip(outer, steps_along(outer), strict=True)]
+        moves = [(axis.strides[operand], step) for axis, step in zip(outer, steps_along(outer), strict=True)]
         for number, side in enumerate(self.sides):
             if side.axes and side.summed == summed:
-                moves.append((_strides_at(side), tile_step(side, number)))
-        return [step for _, step in sorted(moves, key=lambda move: _ORDER(move[0]))]
+                moves.append((_distance(side, operand), tile_step(side, number)))
+        return [step for _, step in sorted(moves, key=lambda move: abs(move[0]))]
 
 
-_ORDER = lambda strides: min(abs(stride) or math.inf for stride in strides)
-
-
-def _strides_at(side: Side) -> tuple[int, ...]:
-    """About how far each operand moves from one tile to the next along `side`."""
+def _distance(side: Side, operand: int) -> int:
+    """About how far the operand moves from one tile to the next along `side`."""
     count = side.length
-    for axis in side.axes[:-1]:
+    for axis in side.axes:
         if count < axis.extent:
-            return tuple(count * stride for stride in axis.strides)
+            break
         count //= axis.extent
-    return tuple(count * stride for stride in side.axes[-1].strides)
+    return count * axis.strides[operand]
 
 
 def plan_tiles(axes: Sequence[Axis], layouts: Layouts, sum_bytes: int = 0) -> Tiling:
@@ -70,12 +68,15 @@ def plan_tiles(axes: Sequence[Axis], layouts: Layouts, sum_bytes: int = 0) -> Ti
     sizes = {operand: layout.dtype.itemsize for operand, layout in enumerate(layouts) if layout}
     counts = {operand: extent_of(memory_order(axes, operand)) for operand in sizes}
     ranked = sorted(sizes, key=lambda operand: -counts[operand])
-    if counts[0] * _MINOR >= counts[ranked[0]]:
-        ranked.sort(key=bool)  # the target leads
+    kept = [axis for axis in memory_order(axes, ranked[0]) if not axis.summed]
+    if not sum_bytes or (counts[0] * _MINOR > counts[ranked[0]] and kept[:1] != memory_order(axes, 0)[:1]):
+        ranked.sort(key=bool)  # the target leads, or its writes would scatter
     else:
         ranked.remove(0)
     shared = sum(sizes[operand] for operand in ranked[1:]) + sum_bytes
     size = _floor_power(min(_TILE_BYTES // max(sizes[operand] for operand in ranked), _SHARED_BYTES // max(shared, 1)))
+    if not sum_bytes and size.bit_length() % 2 == 0:
+        size //= 2  # a square tile is faster than one that is twice as long
     while True:
         sides = _Growth(axes, {operand: sizes[operand] for operand in ranked}, size).sides()
         tiling = _with_accesses(axes, layouts, sides, ranked[0])
@@ -199,7 +200,7 @@ class _Growth:
     def _fill_last_tiles(self) -> None:
         """Where the last tile along a side would be much too long, let it run on into another axis."""
         for number, (axes, length) in enumerate(zip(self._axes, self._lengths, strict=True)):
-            least = min(length, _LINE // self._sizes[self._owners[number]])  # shorter runs must stay side by side
+            least = min(length, _LINE // self._sizes[self._owners[number]])
             while (extent := extent_of(axes)) >= least and -extent % length * 16 > extent:
                 free = [axis for axis in self._all if self._side_of(axis) is None and axis.summed == axes[0].summed]
                 if not free:

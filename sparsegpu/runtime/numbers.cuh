@@ -92,9 +92,7 @@ __device__ To convert(From x) {
   } else if constexpr (kIsFloat8<From>) {
     return convert<To>(x.widened());
   } else if constexpr (kIsFloat8<To>) {
-    // A double is cut to a float with a last bit that says if anything was lost, so that it rounds only once.
-    const float cut = kSame<From, double> ? __double2float_rz(x) : float(x);
-    return To::nearest(__uint_as_float(__float_as_uint(cut) | (kSame<From, double> && cut != x)));
+    return To::nearest(float(x));
   } else if constexpr (kIsComplex<From> && kSame<To, bool>) {
     return x.re != 0 || x.im != 0;
   } else if constexpr (kIsComplex<To>) {

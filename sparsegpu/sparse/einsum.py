@@ -1,7 +1,6 @@
 """The public contractions. A sparse operand goes through the one product, and the rest through the dense engine."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +19,8 @@ from sparsegpu.sparse.matrix import CSRArray
 from sparsegpu.sparse.product import Product, check_device
 
 Operands = dict[str, View | CSRArray]
+
+_SCALARS = int, float, complex, np.generic
 
 
 def einsum(subscripts: Any, *operands: Any, out: Any = None) -> Any:
@@ -48,7 +49,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 def _operand(array: Any, name: str) -> View | CSRArray:
     if isinstance(array, CSRArray):
         return array
-    return as_view(np.asarray(array) if isinstance(array, numbers.Number | np.generic) else array, name)
+    return as_view(np.asarray(array) if isinstance(array, _SCALARS) else array, name)
 
 
 def _evaluate(equation: Equation, operands: Operands, out: Any) -> Any:
