@@ -44,7 +44,7 @@ def decoded(space, data):
 def test_the_tiles_meet_every_element_once(seed):
     rng = np.random.default_rng(seed)
     shape = random_shape(rng, 1 + seed % 7, 140_000)
-    kept = len(shape) if seed % 2 else rng.integers(len(shape))
+    kept = len(shape) if seed % 2 else int(rng.integers(len(shape)))
     layouts = [permuted(shape[:kept], rng), permuted(shape, rng), permuted(shape, rng)]
     tiling = plan_tiles(merged_axes(shape, layouts), layouts, 4 * (kept < len(shape)))
     *sides, blocks, loop = decoded(*encode(tiling.axes, tiling.sides, tiling.steps(False), tiling.steps(True)))
