@@ -1,10 +1,10 @@
 """Sparse x dense and dense x sparse products on NVIDIA GPUs, and the dense tensor work around them."""
 
 from sparsegpu.dense.transpose import transpose
-from sparsegpu.sparse.calls import csrmm2, csrmmB, explain, matmul
+from sparsegpu.sparse.calls import csrmm2, csrmmB, explain, matmul, sddmm
 from sparsegpu.sparse.einsum import einsum, tensordot
 from sparsegpu.sparse.files import load
 from sparsegpu.sparse.matrix import CSRArray
 
-__all__ = ["CSRArray", "csrmm2", "csrmmB", "einsum", "explain", "load", "matmul", "tensordot", "transpose"]
+__all__ = ["CSRArray", "csrmm2", "csrmmB", "einsum", "explain", "load", "matmul", "sddmm", "tensordot", "transpose"]
 __version__ = "0.1.0"

@@ -93,6 +93,12 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(widen(actual), widen(expected))
 
 
+def assert_holds(matrix, dense):
+    """A CSRArray is canonical, and has these elements."""
+    assert matrix.get().has_canonical_format
+    assert_same(matrix.toarray(), dense)
+
+
 def stall(stream):
     """Keep a CuPy or PyTorch stream busy for a fraction of a second."""
     import torch

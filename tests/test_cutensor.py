@@ -56,7 +56,7 @@ def test_every_unary_operator(device, code, dtype):
         expected = UNARY[code](precise(values)).astype(dtype)
     limits = np.finfo(dtype)
     tolerance = TOLERANCES[limits.dtype.itemsize]
-    np.testing.assert_allclose(host(result), expected, tolerance, tolerance if code == 11 else limits.tiny, strict=True)
+    np.testing.assert_allclose(host(result), expected, tolerance, limits.tiny, strict=True)
 
 
 @pytest.mark.parametrize("code", [2, 10, 12, 23, 24, 31, 32, 33, 34, 35, 36])
@@ -165,6 +165,11 @@ def test_an_operand_whose_scalar_is_zero_is_not_read(device):
     assert_same(ct.contraction(0, *bad("ik"), *bad("kj"), 2, *good()), 2 * ones)
     assert_same(ct.contraction(1, *good("ik"), *good("kj"), 0, *bad()), 3 * ones)
     assert_same(ct.reduction(0, *bad("ik"), 2, *good(), ct.OP_MAX), 2 * ones)
+
+
+def test_a_complex_beta_of_one_keeps_an_infinity(device):
+    a, c = described(np.ones(2, "c8"), "i", device), described(np.complex64(np.inf), "", device)
+    assert_same(ct.reduction(1, *a, 1, *c), np.complex64(np.inf))
 
 
 def test_compute_dtype_raises_the_precision(device):

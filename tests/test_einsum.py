@@ -158,6 +158,9 @@ def test_types_promote_as_in_numpy(device, method, first, others, result):
 def test_a_wider_out_widens_the_arithmetic(device):
     x = put(np.full(3, -100, "int8"), device)
     assert_same(sg.einsum("i,i", x, x, out=put(np.zeros((), "int64"), device)), np.int64(30_000))
+    assert_same(sg.einsum("i->", np.array([2**60, 1], "uint64"), out=np.zeros((), "int64")), np.int64(2**60 + 1))
+    matrix = sg.CSRArray(np.array([[2**24 + 1, -(2**24)]]))
+    assert_same(sg.einsum("ij,j->i", matrix, [1, 1], out=np.zeros(1, "float32")), np.ones(1, "float32"))
 
 
 @pytest.mark.parametrize("dtype", ["float16", BFLOAT16], ids=str)

@@ -73,8 +73,9 @@ def test_a_tensor_that_needs_a_gradient_is_refused(device, site):
     matrix, a = matrix_on(device, 7, 7)
     plain, learned = torch.ones(7, device=site), torch.nn.Parameter(torch.ones(7, device=site))
     for call in [
-        lambda: matrix @ learned,
-        lambda: learned @ matrix,
+        lambda: sg.matmul(matrix, learned),
+        lambda: sg.sddmm(matrix, learned[:, None], plain[None]),
+        lambda: matrix.multiply(learned),
         lambda: sg.matmul(matrix, plain, learned),
         lambda: matrix.with_data(torch.ones(matrix.nnz, requires_grad=True)),
         lambda: sg.matmul(matrix, plain, alpha=learned[0]),

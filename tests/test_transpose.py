@@ -179,6 +179,11 @@ def test_the_output_may_be_the_input(device, side):
     assert_same(sg.transpose(x, (0, 1), out=x, alpha=2), 2 * (values.T + values))
 
 
+def test_a_row_goes_into_a_column_that_crosses_it(device):
+    x = put(np.arange(16).reshape(4, 4), device)
+    assert_same(sg.transpose(x[1], np.array(0), out=x[:, 2]), np.arange(4, 8))
+
+
 def test_host_and_device_arrays_mix(device):
     values, old = random_dense((5, 7)), random_dense((7, 10), seed=2)
     out = old.copy()

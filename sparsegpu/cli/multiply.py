@@ -7,7 +7,7 @@ import numpy as np
 from sparsegpu import load
 from sparsegpu.cli.output import write_whole
 from sparsegpu.sparse.files import unreadable
-from sparsegpu.sparse.matrix import dense_times_sparse, sparse_times_dense
+from sparsegpu.sparse.operands import dense_times_sparse, sparse_times_dense
 
 
 def multiply(left: str, right: str, output: str) -> str:
@@ -17,10 +17,10 @@ def multiply(left: str, right: str, output: str) -> str:
         raise ValueError(f"exactly one of {left} and {right} must be a dense .npy file")
     if left_is_dense:
         dense, matrix = _load_dense(left), load(right)
-        result = dense_times_sparse(dense, matrix, left, right).compute()
+        result = dense_times_sparse(dense, matrix._oriented, left, right).compute()
     else:
         dense, matrix = _load_dense(right), load(left)
-        result = sparse_times_dense(matrix, dense, left, right).compute()
+        result = sparse_times_dense(matrix._oriented, dense, left, right).compute()
     write_whole(output, lambda file: np.save(file, result))
     return f"{output}: shape {result.shape}, {result.dtype}, computed on {matrix.device}"
 

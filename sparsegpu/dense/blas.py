@@ -43,7 +43,7 @@ def gemm(queue: Queue, left: View, right: View, target: View, alpha: Scalar = 1,
     *batch, rows, columns = target.shape
     sizes = *((columns, rows) if swapped else (rows, columns)), left.shape[-1]
     wide = dtypes.widened(left.dtype)
-    compute = _COMPUTE_TYPES[wide.itemsize // (2 if wide.kind == "c" else 1)], _DEFAULT_ALGORITHM
+    compute = _COMPUTE_TYPES[dtypes.real(wide).itemsize], _DEFAULT_ALGORITHM
     alpha_at, beta_at = host_scalar(alpha, wide), host_scalar(beta, wide)
     with nvidia.handle(cublas, queue) as handle:
         cublas.set_workspace(handle, queue.allocate(_WORKSPACE_BYTES), _WORKSPACE_BYTES)

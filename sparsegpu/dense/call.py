@@ -7,7 +7,7 @@ from typing import Any
 from sparsegpu.dense import transfer
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.devices import HOST, device_name, resolve
-from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.dtypes import DType, Scalar
 from sparsegpu.runtime.libraries import CUPY, NUMPY, Library, as_output
 from sparsegpu.runtime.queues import OwnerlessQueue, Queue
 from sparsegpu.runtime.views import Shape, View
@@ -41,6 +41,15 @@ def result_in(out: Any, shape: Shape, dtype: DType, name: str = "out", float8: b
     return Result(shape, view.dtype, out, view, name)
 
 
+def checked_beta(beta: Any, dtype: DType, result: Result) -> Scalar:
+    """The weight of the result's old values, which are then read."""
+    weight = dtypes.scalar(beta, dtype, "beta")
+    if weight and result.view is None:
+        raise ValueError(f"beta is {weight}, but there is no {result.name} for it to scale")
+    result.is_read = weight != 0
+    return weight
+
+
 def device_for(inputs: dict[str, View], result: Result) -> int:
     """The GPU that holds the arrays, or the default device if all are on the host."""
     named = [*inputs.items(), *([(result.name, result.view)] if result.view else [])]
@@ -54,10 +63,14 @@ def device_for(inputs: dict[str, View], result: Result) -> int:
     return device
 
 
+def native(device: int) -> View:
+    """Stands for an array of NumPy or CuPy."""
+    return View(0, (), (), dtypes.FLOAT32, device, None, NUMPY if device == HOST else CUPY)
+
+
 def _model(inputs: Sequence[View], device: int) -> View:
     """The input whose kind a new result has: the first on a GPU, else the first that is not NumPy's."""
-    fallback = View(0, (), (), dtypes.FLOAT32, device, None, NUMPY if device == HOST else CUPY)
-    return min(inputs, key=lambda view: (view.device == HOST, view.library is NUMPY), default=fallback)
+    return min(inputs or [native(device)], key=lambda view: (view.device == HOST, view.library is NUMPY))
 
 
 def _target(result: Result, model: View) -> tuple[Any, View]:
@@ -74,10 +87,11 @@ def run(
     model = result.like or _model(inputs, device)
     if device == HOST:
         array, target = _target(result, model)
-        work(None, inputs, target)
+        if 0 not in target.shape:
+            work(None, inputs, target)
         return target.library.written(array, target)
 
-    held = (view.library for view in (*inputs, result.view) if view and view.device != HOST)
+    held = (view.library for view in (result.like, *inputs, result.view) if view and view.device != HOST)
     libraries: list[Library] = list(dict.fromkeys(held))
     with open_queue(*libraries) if open_queue else OwnerlessQueue(device, *libraries) as queue:
         array, target = _target(result, model)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sparsegpu.dense.access import Access
 from sparsegpu.dense.launch import Launch
-from sparsegpu.dense.operators import LEFT, Binary
+from sparsegpu.dense.operators import KEEP_LEFT, Binary
 from sparsegpu.dense.space import OPERANDS, encode, extent_of, merged_axes
 from sparsegpu.dense.terms import Form, Term
 from sparsegpu.dense.tiling import plan_tiles
@@ -34,7 +34,7 @@ def plan_elementwise(
     blocks = tiling.steps(summed=False)
     space, tail = encode(tiling.axes, tiling.sides, blocks, [])
     operands = str(tiling.accesses[0]), *term_types(forms, tiling.accesses[1:], OPERANDS - 1)
-    codes = [*map(int, operators), LEFT, LEFT][:2]
+    codes = [*map(int, operators), KEEP_LEFT, KEEP_LEFT][:2]
     expression = kernels.template("elementwise", space, tiling.tile, compute, *operands, *codes)
     return Launch(Instance("dense/elementwise.cuh", expression), (extent_of(blocks), 1, 1), tail)
 

@@ -6,6 +6,15 @@
 // Finish.scalars in terms.py puts beta in the target's place, and alpha in the one that no factor takes.
 constexpr int kBeta = 0, kAlpha = 3;
 
+// A complex weight of 1 is skipped, as it would turn an infinity into NaN.
+template <class T>
+__device__ T weighted(T weight, T x) {
+  if constexpr (kIsComplex<T>) {
+    if (weight.re == 1 && weight.im == 0) return x;
+  }
+  return binary<kMul>(weight, x);
+}
+
 template <class Target, bool kScales, bool kBlends, int kUnary>
 struct Finish {
   using T = typename Target::Type;
@@ -22,7 +31,7 @@ struct Finish {
       if constexpr (kScales) result = binary<kMul>(scalars[kAlpha].as<Compute>(), result);
       if constexpr (kBlends) {
         const Compute kept = unary<kUnary>(convert<Compute>(Target::element(old, at)));
-        result = binary<kAdd>(result, binary<kMul>(scalars[kBeta].as<Compute>(), kept));
+        result = binary<kAdd>(result, weighted(scalars[kBeta].as<Compute>(), kept));
       }
       results.at[at] = convert<T>(result);
     }

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.special
 
 from sparsegpu.dense.operators import NEUTRAL, Binary, Unary
 from sparsegpu.dense.terms import Factor, Finish, Term
@@ -14,7 +13,8 @@ from sparsegpu.runtime.views import View
 
 
 def _sigmoid(x: Any) -> Any:
-    return (1 + np.tanh(x / 2)) / 2 if np.iscomplexobj(x) else scipy.special.expit(x)
+    small = np.exp(np.where(x.real < 0, x, -x))
+    return np.where(x.real < 0, small, 1) / (1 + small)
 
 
 _BINARY = {Binary.ADD: np.add, Binary.MUL: np.multiply, Binary.MAX: np.maximum, Binary.MIN: np.minimum}
@@ -42,7 +42,7 @@ def _store(value: Any, target: View) -> None:
     if dtypes.is_float8(target.dtype) and value.dtype != target.dtype:
         largest = dtypes.largest(target.dtype)
         value = np.clip(value.astype(np.float64), -largest, largest)
-    target.owner[...] = value
+    target.owner[...] = value.copy() if np.may_share_memory(value, target.owner) else value
 
 
 def combine(terms: Sequence[Term], operators: Sequence[Binary], target: View, compute: DType) -> None:
@@ -55,7 +55,7 @@ def combine(terms: Sequence[Term], operators: Sequence[Binary], target: View, co
 
 def reduce(factors: Sequence[Factor], operator: Binary, target: View, dtype: DType, finish: Finish) -> None:
     # NumPy adds some axes term by term, which would lose float32's accuracy.
-    compute = dtypes.sum_type(dtype) if dtypes.is_exact(dtype) else np.promote_types(dtypes.widened(dtype), "float64")
+    compute = dtypes.sum_type(dtype) if dtypes.is_exact(dtype) else dtypes.precise(dtype)
     shape, kept = factors[0].view.shape, len(target.shape)
     with np.errstate(all="ignore"):
         values = [np.asarray(_value(Term(view, 1, unary), compute)) for view, unary in factors]

@@ -2,7 +2,7 @@
 #pragma once
 #include "dense/complex_functions.cuh"
 
-enum Binary { kLeft = 0, kAdd = 3, kMul = 5, kMax = 6, kMin = 7 };
+enum Binary { kKeepLeft = 0, kAdd = 3, kMul = 5, kMax = 6, kMin = 7 };
 enum Unary {
   kIdentity = 1, kSqrt = 2, kRelu = 8, kConj, kRcp, kSigmoid, kTanh, kExp = 22, kLog, kAbs, kNeg, kSin, kCos, kTan,
   kSinh, kCosh, kAsin, kAcos, kAtan, kAsinh, kAcosh, kAtanh, kCeil, kFloor

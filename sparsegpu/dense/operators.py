@@ -38,6 +38,6 @@ class Unary(enum.IntEnum):
     FLOOR = 38
 
 
-LEFT = 0  # a binary operator that ignores its right side, for calls with fewer inputs than a kernel takes
+KEEP_LEFT = 0  # a binary operator that ignores its right side, for calls with fewer inputs than a kernel takes
 NEUTRAL = {Binary.ADD: 0, Binary.MUL: 1, Binary.MAX: -math.inf, Binary.MIN: math.inf}
 REAL_ONLY = {Binary.MAX, Binary.MIN, Unary.RELU, Unary.CEIL, Unary.FLOOR}  # complex numbers have no order

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kBlock) reduction(const __grid_constant__ Redu
   using Work = Sweep<Tile, kWidth>;
   using Results = ::Tile<kSummed & 1 ? 1 : Tile::length(0), kSummed & 2 ? 1 : Tile::length(1),
                          kSummed & 4 ? 1 : Tile::length(2)>;
-  constexpr int kKept = 7 - kSummed, kEach = Work::kTurns * kWidth, kProduct = kSame<B, Constant> ? kLeft : kMul;
+  constexpr int kKept = 7 - kSummed, kEach = Work::kTurns * kWidth, kProduct = kSame<B, Constant> ? kKeepLeft : kMul;
 
   // A position in the tile is made of bits for the turn, the warp, the lane and the adjacent elements. Those
   // of summed sides are folded away: in registers, then by shuffles, then in shared memory.

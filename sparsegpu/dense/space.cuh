@@ -155,7 +155,7 @@ struct Cursor {
   __device__ bool has(int turn) const { return Sweep::takes_part() && x.has(turn) && y.has(turn) && z.has(turn); }
 };
 
-// Access in tiling.py.
+// As in access.py.
 enum Manner { kPacks, kRepeats, kBytes };
 
 // How an operand's elements move: kWidth adjacent ones at a time, one that stands for kWidth, or byte by byte.

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sparsegpu.dense.transpose import checked_axes
 from sparsegpu.runtime.views import Shape
 
@@ -121,7 +123,7 @@ def _extents(inputs: list[list[str]], shapes: Sequence[Shape]) -> dict[str, int]
 
 def dot_equation(a: Shape, b: Shape, axes: Any) -> Equation:
     """What `numpy.tensordot` computes for these shapes."""
-    if hasattr(axes, "__index__") and not getattr(axes, "shape", ()):
+    if not np.iterable(axes) and np.asarray(axes).dtype.kind in "biu":
         count = operator.index(axes)
         if not 0 <= count <= min(len(a), len(b)):
             raise ValueError(f"axes is {count}, but a has {len(a)} dimensions and b has {len(b)}")

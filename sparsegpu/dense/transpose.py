@@ -1,9 +1,9 @@
 """The public transpose."""
 
 import operator
-from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from numpy.exceptions import AxisError
 
 from sparsegpu.dense import call, engine
@@ -29,10 +29,7 @@ def transpose(x: Any, axes: Any = None, out: Any = None, *, alpha: Any = 1, beta
         raise TypeError(f"out has the type {result.dtype}, but dtype is {wanted}")
     wraps = dtypes.is_exact(source.dtype) and result.dtype.kind in "iu"
     common = result.dtype if wraps else dtypes.product_type(source.dtype, result.dtype)
-    alpha, beta = dtypes.scalar(alpha, common, "alpha"), dtypes.scalar(beta, common, "beta")
-    if beta and out is None:
-        raise ValueError(f"beta is {beta}, but there is no out for it to scale")
-    result.is_read = beta != 0
+    alpha, beta = dtypes.scalar(alpha, common, "alpha"), call.checked_beta(beta, common, result)
 
     def work(queue: Queue | None, inputs: list[View], target: View) -> None:
         terms = [Term(inputs[0].permuted(order), alpha), Term(target, beta)]
@@ -44,7 +41,7 @@ def transpose(x: Any, axes: Any = None, out: Any = None, *, alpha: Any = 1, beta
 def checked_axes(axes: Any, rank: int, name: str, owner: str) -> Shape:
     """One axis or several of the array `owner`, each counted from the front, and none twice."""
     try:
-        given = tuple(map(operator.index, axes)) if isinstance(axes, Iterable) else (operator.index(axes),)
+        given = tuple(map(operator.index, axes if np.iterable(axes) else [axes]))
     except TypeError:
         raise TypeError(f"{name} must hold integers, but it is {axes!r}") from None
     for axis in given:

@@ -34,7 +34,7 @@ _CUDA_NAMES = {
     "complex128": "Complex<double>",
 }
 _FLOAT8_NAMES = {"float8_e4m3fn": "Float8<3>", "float8_e5m2": "Float8<2>"}  # only transposes take these
-INT32, INT64, FLOAT32 = np.dtype("int32"), np.dtype("int64"), np.dtype("float32")
+INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("int32", "int64", "float32", "float64"))
 
 
 def _is_from_ml_dtypes(name: str) -> bool:
@@ -62,6 +62,12 @@ def supported(dtype: object, argument: str, float8: bool = False) -> DType:
 
 
 @functools.cache
+def name_of(dtype: DType) -> str:
+    """NumPy works it out anew each time, which takes microseconds."""
+    return dtype.name
+
+
+@functools.cache
 def cuda_name(dtype: DType) -> str:
     return (_CUDA_NAMES | _FLOAT8_NAMES)[dtype.name]
 
@@ -81,6 +87,20 @@ def is_float8(dtype: DType) -> bool:
 def widened(dtype: DType) -> DType:
     """Float32 for the narrower floats, which SciPy lacks and which are too coarse to add in."""
     return FLOAT32 if dtype.itemsize < 4 and not is_exact(dtype) else dtype
+
+
+def precise(dtype: DType) -> DType:
+    """Float64 or complex128."""
+    return np.promote_types(widened(dtype), FLOAT64)
+
+
+def inexact(dtype: DType) -> DType:
+    """The type of a mean or a quotient."""
+    return FLOAT64 if is_exact(dtype) else dtype
+
+
+def real(dtype: DType) -> DType:
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
 def largest(dtype: DType) -> float:
@@ -139,7 +159,7 @@ def scalar(value: Any, dtype: DType, argument: str) -> Scalar:
             raise TypeError(f"{argument} must be a number, not {type(value).__name__}")
     held = _held(value, dtype)
     if held is None:
-        raise TypeError(f"{argument} is {value!r}, which the result's type, {dtype}, can't hold")
+        raise TypeError(f"{argument} is {value!r}, which the operation's type, {dtype}, can't hold")
     return held
 
 

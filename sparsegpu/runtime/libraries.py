@@ -77,6 +77,11 @@ class CuPy(Library):
         return cupy.ndarray(shape, dtype, order=order)
 
 
+def has_tangent(tensor: Any) -> bool:
+    """Whether a PyTorch tensor is being differentiated in forward mode."""
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 class PyTorch(Library):
     name = "PyTorch"
 
@@ -85,10 +90,10 @@ class PyTorch(Library):
 
     def refuse_gradients(self, tensor: Any, argument: str) -> None:
         backward = tensor.requires_grad and self.torch.is_grad_enabled()
-        if backward or self.torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        if backward or has_tangent(tensor):
             raise ValueError(
-                f"{argument} requires a gradient, which sparsegpu would not compute; "
-                "detach it, or call under torch.no_grad()"
+                f"{argument} requires a gradient, which this call would not compute; "
+                "use sparsegpu.torch, detach it, or call under torch.no_grad()"
             )
 
     def view(self, array: Any, argument: str) -> View:
@@ -114,7 +119,7 @@ class PyTorch(Library):
     def empty(self, like: View, shape: Shape, dtype: DType, order: Any) -> Any:
         strides = c_strides(shape, 1) if order == "C" else c_strides(shape[::-1], 1)[::-1]
         device = "cpu" if like.device == HOST else like.device
-        return self.torch.empty_strided(shape, strides, dtype=getattr(self.torch, dtype.name), device=device)
+        return self.torch.empty_strided(shape, strides, dtype=getattr(self.torch, dtypes.name_of(dtype)), device=device)
 
     def written(self, array: Any, like: View) -> Any:
         self.torch.autograd.graph.increment_version(array)  # or a backward pass would miss the change
@@ -208,7 +213,7 @@ def library_of(array: object) -> Library | None:
     """A library that has not been imported can't have made `array`, so none is imported here."""
     if library := _by_type.get(type(array)):
         return library
-    if isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray | np.generic):
         return NUMPY
     for module, kind, make in _KINDS:
         if isinstance(array, getattr(sys.modules.get(module), kind, ())):

@@ -63,6 +63,7 @@ class Queue:
         self.held: list[object] = []  # all that the work needs alive
         self.allocated = 0  # bytes of workspace
         self._libraries = (library, *others)
+        self.reserve: list[object] | None = None  # takes over what is held, if the work is captured in a graph
         self._used: list[Lasting] = []
         self._followers: set[Lane] | None = None
         self._cupy_stream: Any = None
@@ -90,6 +91,8 @@ class Queue:
 
     def __exit__(self, *_: object) -> None:
         try:
+            if self.reserve is not None and self.is_capturing():
+                self.reserve += self.held
             if self._used:
                 self._record_uses()
             for follower in self._followers or ():

@@ -28,7 +28,7 @@ def build(source: Source, dtype: DType, device: int, copy: bool) -> Storage:
         if source.format == "csr":
             return _from_rows(source, source.shape, dtype, device, copy)
         turned = _from_rows(source, source.shape[::-1], dtype, device, copy=False)
-        return Storage(turned.pattern_for(transposed=True), turned.copy_of_values(transposed=True))
+        return turned.copied(transposed=True)
 
 
 def with_values(pattern: Pattern, values: View, dtype: DType, copy: bool) -> Storage:

@@ -4,11 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from sparsegpu.runtime.libraries import as_view
+from sparsegpu.dense import call
+from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.devices import HOST
+from sparsegpu.runtime.libraries import PyTorch, as_view
+from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import View
+from sparsegpu.sparse.aggregation import aggregate, check_reduce
+from sparsegpu.sparse.build import with_values
 from sparsegpu.sparse.explanation import describe
-from sparsegpu.sparse.matrix import CSRArray, checked_order, dense_times_sparse, sparse_times_dense
-from sparsegpu.sparse.product import Product
+from sparsegpu.sparse.matrix import (
+    CSRArray,
+    checked_matrix,
+    checked_order,
+    wrap,
+)
+from sparsegpu.sparse.operands import dense_times_sparse, sparse_times_dense
+from sparsegpu.sparse.product import Product, check_device
+from sparsegpu.sparse.sampled import check_factors, sample
 
 
 def matmul(
@@ -26,10 +39,15 @@ def matmul(
 
     The dense side may be a vector, a matrix or a stack of matrices. The result is `out`, or a new array of
     the dense side's kind in the layout `order`. `algorithm="cusparse"` runs NVIDIA's routine.
+    `reduce` may be `"mean"`, `"max"` or `"min"`, over the stored entries; where there are none, it gives 0.
     """
-    if reduce != "sum":
-        raise ValueError(f"reduce must be 'sum', not {reduce!r}")
-    return _either_side(a, b).compute(out, "out", alpha, beta, checked_order(order), algorithm)
+    product = _either_side(a, b)
+    check_reduce(reduce, product.dtype.kind == "c")
+    if reduce == "sum":
+        return product.compute(out, "out", alpha, beta, checked_order(order), algorithm)
+    if algorithm != "auto":
+        raise ValueError(f"algorithm must be 'auto' for reduce={reduce!r}, not {algorithm!r}")
+    return aggregate(product, reduce, out, alpha, beta, checked_order(order))
 
 
 def csrmm2(
@@ -45,7 +63,7 @@ def csrmm2(
 ) -> Any:
     """Compute `C = alpha * op(A) @ op(B) + beta * C` for a sparse A, and return `C_gpu`."""
     a, b = _op_sparse(A_gpu, transA, "A"), _op_dense(B_gpu, transB, "B")
-    product = sparse_times_dense(a, b, "op(A_gpu)", "op(B_gpu)" if transB else "B_gpu")
+    product = sparse_times_dense(a._oriented, b, "op(A_gpu)", "op(B_gpu)" if transB else "B_gpu")
     return product.compute(_given(C_gpu), "C_gpu", alpha, beta, algorithm=algorithm)
 
 
@@ -62,8 +80,27 @@ def csrmmB(
 ) -> Any:
     """Compute `C = alpha * op(A) @ op(B) + beta * C` for a sparse B, and return `C_gpu`."""
     a, b = _op_dense(A_gpu, transA, "A"), _op_sparse(B_gpu, transB, "B")
-    product = dense_times_sparse(a, b, "op(A_gpu)" if transA else "A_gpu", "op(B_gpu)")
+    product = dense_times_sparse(a, b._oriented, "op(A_gpu)" if transA else "A_gpu", "op(B_gpu)")
     return product.compute(_given(C_gpu), "C_gpu", alpha, beta, algorithm=algorithm)
+
+
+def sddmm(A: CSRArray, X: Any, Y: Any) -> CSRArray:
+    """A matrix with A's pattern that holds `(X @ Y)[i, j]`, in that product's type. A's own values play no part."""
+    storage, x, y = checked_matrix(A, "A")._storage, as_view(X, "X"), as_view(Y, "Y")
+    check_factors(A.shape, x.shape, y.shape)
+    check_device(storage, x, "X")
+    check_device(storage, y, "Y")
+    # The matrix shares its values with the library on whose stream they are made, so nothing has to wait.
+    is_torch = x.device != HOST and isinstance(x.library, PyTorch)
+    result = call.Result(
+        (A.nnz,), dtypes.promoted(x.dtype, y.dtype), like=x if is_torch else call.native(storage.device)
+    )
+
+    def work(queue: Queue | None, views: list[View], target: View) -> None:
+        sample(queue, storage.pattern_for(A._transposed, queue), views[0], views[1].T, target)
+
+    values = as_view(call.run(work, [x, y], result, storage.device, storage.queue), "the result")
+    return wrap(with_values(A._pattern(), values, values.dtype, copy=False))
 
 
 def explain(a: Any, b: Any) -> str:
@@ -76,7 +113,11 @@ def _either_side(a: Any, b: Any) -> Product:
         raise TypeError(
             f"exactly one of a and b must be a CSRArray, but a is {type(a).__name__} and b is {type(b).__name__}"
         )
-    return sparse_times_dense(a, b, "a", "b") if isinstance(a, CSRArray) else dense_times_sparse(a, b, "a", "b")
+    return (
+        sparse_times_dense(a._oriented, b, "a", "b")
+        if isinstance(a, CSRArray)
+        else dense_times_sparse(a, b._oriented, "a", "b")
+    )
 
 
 def _flag(value: Any, name: str) -> bool:
@@ -88,9 +129,8 @@ def _flag(value: Any, name: str) -> bool:
 
 
 def _op_sparse(matrix: Any, transposed: Any, letter: str) -> CSRArray:
-    if not isinstance(matrix, CSRArray):
-        raise TypeError(f"{letter}_gpu must be a CSRArray, not {type(matrix).__name__}")
-    return matrix.T if _flag(transposed, f"trans{letter}") else matrix
+    checked = checked_matrix(matrix, f"{letter}_gpu")
+    return checked.T if _flag(transposed, f"trans{letter}") else checked
 
 
 def _op_dense(array: Any, transposed: Any, letter: str) -> View:

@@ -20,7 +20,7 @@ from sparsegpu.sparse.product import Product, check_device
 
 Operands = dict[str, View | CSRArray]
 
-_SCALARS = int, float, complex, np.generic
+_SCALARS = int, float, complex
 
 
 def einsum(subscripts: Any, *operands: Any, out: Any = None) -> Any:
@@ -52,6 +52,12 @@ def _operand(array: Any, name: str) -> View | CSRArray:
     return as_view(np.asarray(array) if isinstance(array, _SCALARS) else array, name)
 
 
+def _working_type(dtype: DType, out: DType) -> DType:
+    """As in NumPy, a wider `out` widens the arithmetic. But uint64 with a signed type must not become a float."""
+    wider = dtypes.promoted(dtype, out)
+    return dtype if dtypes.is_exact(out) and not dtypes.is_exact(wider) else wider
+
+
 def _evaluate(equation: Equation, operands: Operands, out: Any) -> Any:
     dense = {name: operand for name, operand in operands.items() if isinstance(operand, View)}
     terms = [labels for name, labels in zip(operands, equation.inputs, strict=True) if name in dense]
@@ -59,7 +65,7 @@ def _evaluate(equation: Equation, operands: Operands, out: Any) -> Any:
         return _with_matrix(equation, operands, dense, terms, out)
     dtype = dtypes.promoted(*[view.dtype for view in dense.values()])
     result = call.result_in(out, equation.shape, dtype)
-    dtype = dtypes.promoted(dtype, result.dtype)  # as in NumPy, a wider `out` widens the arithmetic
+    dtype = _working_type(dtype, result.dtype)
 
     def work(queue: Queue | None, views: list[View], target: View) -> None:
         contract_all(queue, list(map(Tensor, views, terms)), Tensor(target, equation.output), equation.extents, dtype)
@@ -110,7 +116,7 @@ def _with_matrix(equation: Equation, operands: Operands, dense: dict[str, View],
     result, storage = call.result_in(out, equation.shape, dtype), matrix._storage
     for argument, view in [*dense.items(), *([("out", result.view)] if result.view else [])]:
         check_device(storage, view, argument)
-    dtype = dtypes.product_type(dtype, result.dtype)
+    dtype = _working_type(dtype, result.dtype)
     kept, summed = labels[::-1] if split.transposed else labels
 
     def work(queue: Queue | None, views: list[View], target: View) -> None:
@@ -125,8 +131,6 @@ def _with_matrix(equation: Equation, operands: Operands, dense: dict[str, View],
         product.run(queue, rows.spread(made, extents))
         if not is_last:
             contract_all(queue, [rows, *after], whole, extents, dtype)
-        if queue and queue.is_capturing():
-            storage.reserved += queue.held
 
     return call.run(work, list(dense.values()), result, storage.device, storage.queue)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import scipy.sparse
 
 from sparsegpu.dense.copy import copy as copy_on_gpu
@@ -13,12 +14,14 @@ from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.libraries import as_output, as_view
 from sparsegpu.runtime.queues import on_device
 from sparsegpu.runtime.views import View
-from sparsegpu.sparse import exports
+from sparsegpu.sparse import arithmetic, exports, statistics
 from sparsegpu.sparse.build import build, with_values
+from sparsegpu.sparse.handle import Handle
+from sparsegpu.sparse.operands import dense_times_sparse, sparse_times_dense
 from sparsegpu.sparse.pattern import Pattern
-from sparsegpu.sparse.product import Product
-from sparsegpu.sparse.sources import Source, check_same_shape, read_source
-from sparsegpu.sparse.storage import Storage
+from sparsegpu.sparse.selection import select
+from sparsegpu.sparse.sources import Source, check_same_shape, is_sparse, read_source
+from sparsegpu.sparse.storage import Oriented, Storage, shape_of
 from sparsegpu.sparse.transposition import transposition_of
 from sparsegpu.sparse.tuning import TunedStorage
 
@@ -38,6 +41,7 @@ class CSRArray:
 
     __module__ = "sparsegpu"  # pickles name the class by its public path
     __array_ufunc__ = None  # makes NumPy and CuPy leave `X @ A` to us
+    # There is no __torch_function__: torch.compile would hand it `A @ X` with the sides swapped.
 
     _storage: Storage
     _base: "CSRArray | None" = None  # the matrix of which this is the transposed view
@@ -50,12 +54,11 @@ class CSRArray:
             source, shape = (source._values() if copy else source.data, source.indices, source.indptr), source.shape
         parts = read_source(source, shape)
         dtype = parts.data.dtype if dtype is None else dtypes.supported(dtype, "dtype")
-        self._storage = build(parts, dtype, resolve(device, parts.data.device), copy)
+        self._hold(build(parts, dtype, resolve(device, parts.data.device), copy))
 
     @property
     def shape(self) -> tuple[int, int]:
-        shape = self._storage.pattern.shape
-        return shape[::-1] if self._transposed else shape
+        return shape_of(*self._oriented)
 
     @property
     def ndim(self) -> int:
@@ -81,7 +84,7 @@ class CSRArray:
 
         Those of `A.T`, and of a tuned matrix, are a copy.
         """
-        return self._values() if self._transposed or self._is_tuned else self._storage.expose()
+        return self._values() if self._transposed or self._is_tuned else self._exposed()
 
     @data.setter
     def data(self, values: Any) -> None:
@@ -92,7 +95,7 @@ class CSRArray:
         storage, view = self._storage, self._checked_values(values, "data")
         if not dtypes.same_kind(view.dtype, self.dtype):
             raise TypeError(f"data has the type {view.dtype}, which a matrix of {self.dtype} can't take")
-        if values is storage.expose():  # as after `A.data *= 2`
+        if values is self._exposed():  # as after `A.data *= 2`
             return
         as_output(storage.values.array, "data, which the matrix shares,")
         new = copy_to(view, storage.device, self.dtype)
@@ -116,7 +119,7 @@ class CSRArray:
     @property
     def T(self) -> "CSRArray":
         """The transpose, as a view that follows this matrix's values."""
-        return self._base or _wrap(self._storage, base=self)
+        return self._base or _transposed_view(self)
 
     def get(self) -> scipy.sparse.csr_array:
         """A copy in SciPy, where the 16-bit types become float32."""
@@ -146,7 +149,7 @@ class CSRArray:
         if target == self._storage.device:
             return self
         source = Source("csr", self.shape, *map(view_of, self._arrays()))
-        moved = _wrap(build(source, self.dtype, target, copy=True))
+        moved = wrap(build(source, self.dtype, target, copy=True))
         return moved.tuned() if self._is_tuned else moved
 
     def conj(self) -> "CSRArray":
@@ -163,7 +166,7 @@ class CSRArray:
 
     def copy(self) -> "CSRArray":
         """A matrix with values of its own. It shares the pattern, which never changes."""
-        return self._holding(self._values())
+        return wrap(self._storage.copied(self._transposed))
 
     def with_data(self, values: Any) -> "CSRArray":
         """A matrix that shares this one's pattern and plans, and shares `values` if they are on its device.
@@ -174,14 +177,14 @@ class CSRArray:
         if HOST != view.device != self._storage.device:
             raise ValueError(f"values is on {device_name(view.device)}, but the matrix is on {self.device}")
         if not isinstance(storage := self._storage, TunedStorage):
-            return _wrap(with_values(self._pattern(), view, view.dtype, copy=False))
+            return wrap(with_values(self._pattern(), view, view.dtype, copy=False))
         array = copy_to(view, storage.device)
         if self._transposed:  # the choices belong to the stored pattern, so the values go back to its order
             with on_device(storage.device):
                 array, given = array.copy(), array
                 array[transposition_of(storage.pattern).sources] = given
                 array = copy_to(view_of(array), storage.device)
-        matrix = _wrap(TunedStorage(storage.pattern, array, storage.choices))
+        matrix = wrap(TunedStorage(storage.pattern, array, storage.choices))
         return matrix.T if self._transposed else matrix
 
     def tuned(self) -> "CSRArray":
@@ -190,17 +193,66 @@ class CSRArray:
         At the first product of each direction, type and range of widths, it races the formats that could
         win, and keeps the fastest.
         """
-        return self if self._is_tuned else _wrap(TunedStorage(self._pattern(), self._values()))
+        return self if self._is_tuned else wrap(TunedStorage(self._pattern(), self._values()))
 
     def clear_cache(self) -> None:
         """Free the plans and the cached transpose. Products rebuild what they need, without tuning again."""
         self._storage.clear_cache()
 
+    def sum(self, axis: int | None = None) -> Any:
+        """A dense array on the matrix's device. Integers are added in 64 bits."""
+        return statistics.total(*self._oriented, axis)
+
+    def mean(self, axis: int | None = None) -> Any:
+        """Zeros count."""
+        return statistics.mean(*self._oriented, axis)
+
+    def var(self, axis: int | None = None) -> Any:
+        """The variance with `ddof=0`. Zeros count."""
+        return statistics.variance(*self._oriented, axis)
+
+    def diagonal(self) -> Any:
+        return statistics.diagonal(self._storage)
+
+    def multiply(self, v: Any) -> "CSRArray":
+        """With each column scaled by a row vector's element, or each row by a column vector's."""
+        return self * v if np.isscalar(v) else wrap(arithmetic.multiplied(*self._oriented, v))
+
+    def __getitem__(self, key: Any) -> "CSRArray":
+        """A copy of some rows or columns, chosen by a slice, an index array or a mask."""
+        return wrap(select(*self._oriented, key))
+
+    def __mul__(self, scalar: Any) -> "CSRArray":
+        return wrap(arithmetic.scaled(*self._oriented, scalar))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scalar: Any) -> "CSRArray":
+        return wrap(arithmetic.divided(*self._oriented, scalar))
+
+    def __neg__(self) -> "CSRArray":
+        return wrap(arithmetic.negated(*self._oriented))
+
+    def __add__(self, other: Any) -> "CSRArray":
+        return wrap(arithmetic.added(self._oriented, self._alike(other)._oriented, subtracts=False))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> "CSRArray":
+        return wrap(arithmetic.added(self._oriented, self._alike(other)._oriented, subtracts=True))
+
+    def __rsub__(self, other: Any) -> "CSRArray":
+        return self._alike(other) - self
+
     def __matmul__(self, other: Any) -> Any:
-        return sparse_times_dense(self, other, "the left operand", "the right operand").compute()
+        if (result := _recorded_product(self, other, on_left=False)) is not None:
+            return result
+        return sparse_times_dense(self._oriented, other, "the left operand", "the right operand").compute()
 
     def __rmatmul__(self, other: Any) -> Any:
-        return dense_times_sparse(other, self, "the left operand", "the right operand").compute()
+        if (result := _recorded_product(self, other, on_left=True)) is not None:
+            return result
+        return dense_times_sparse(other, self._oriented, "the left operand", "the right operand").compute()
 
     def __repr__(self) -> str:
         rows, columns = self.shape
@@ -223,7 +275,7 @@ class CSRArray:
         if state["version"] > _PICKLE_VERSION:
             raise ValueError(f"this pickle has format version {state['version']}, and needs a newer sparsegpu")
         matrix = CSRArray(state["arrays"], state["shape"], device="cpu" if state["cpu"] else None)
-        self._storage = (matrix.tuned() if state["tuned"] else matrix)._storage
+        self._hold((matrix.tuned() if state["tuned"] else matrix)._storage)
 
     @property
     def _transposed(self) -> bool:
@@ -232,6 +284,33 @@ class CSRArray:
     @property
     def _is_tuned(self) -> bool:
         return isinstance(self._storage, TunedStorage)
+
+    @property
+    def _oriented(self) -> Oriented:
+        return self._storage, self._transposed
+
+    @property
+    def _lent(self) -> Handle:
+        return self._handle if self._base is None else self._base._handle
+
+    def _hold(self, storage: Storage) -> None:
+        self._storage, self._handle = storage, Handle(storage)
+
+    def _exposed(self) -> Any:
+        if not self._handle.is_writable:
+            earlier, self._handle = self._handle, Handle(self._storage, is_writable=True)
+            earlier.retire()
+        return self._storage.expose()
+
+    def _alike(self, other: Any) -> "CSRArray":
+        """The other side of a sum."""
+        if not isinstance(other, CSRArray) and not is_sparse(other):
+            raise TypeError(f"the other operand must be a sparse matrix, not {type(other).__name__}")
+        if tuple(other.shape) != self.shape:
+            raise ValueError(f"the other operand has the shape {tuple(other.shape)}, but the matrix has {self.shape}")
+        if isinstance(other, CSRArray) and other.device != self.device:
+            raise ValueError(f"the other operand is on {other.device}, but the matrix is on {self.device}")
+        return other if isinstance(other, CSRArray) else CSRArray(other, device=self.device)
 
     def _pattern(self) -> Pattern:
         return self._storage.pattern_for(self._transposed)
@@ -243,7 +322,7 @@ class CSRArray:
         return self._values(), self._pattern().indices, self._pattern().indptr
 
     def _holding(self, values: Any) -> "CSRArray":
-        return _wrap(Storage(self._pattern(), values))
+        return wrap(Storage(self._pattern(), values))
 
     def _checked_values(self, values: Any, name: str) -> View:
         view = as_view(values, name)
@@ -252,10 +331,33 @@ class CSRArray:
         return view
 
 
-def _wrap(storage: Storage, base: CSRArray | None = None) -> CSRArray:
+def wrap(storage: Storage) -> CSRArray:
     matrix = object.__new__(CSRArray)
-    matrix._storage, matrix._base = storage, base
+    matrix._hold(storage)
     return matrix
+
+
+def _transposed_view(base: CSRArray) -> CSRArray:
+    matrix = object.__new__(CSRArray)
+    matrix._storage, matrix._base = base._storage, base
+    return matrix
+
+
+def checked_matrix(matrix: Any, name: str) -> CSRArray:
+    if not isinstance(matrix, CSRArray):
+        raise TypeError(f"{name} must be a CSRArray, not {type(matrix).__name__}")
+    return matrix
+
+
+def _recorded_product(matrix: CSRArray, operand: Any, on_left: bool) -> Any:
+    """The product as a PyTorch operator, if the operand is a tensor that needs one; else None."""
+    if not hasattr(operand, "grad_fn"):
+        return None
+    from sparsegpu.sparse import torch_calls  # only a program that has tensors pays for this import
+
+    if not torch_calls.is_recorded(operand):
+        return None
+    return torch_calls.multiply(matrix._lent, matrix._transposed != on_left, operand, on_left)
 
 
 def _protected(array: Any) -> Any:
@@ -270,27 +372,3 @@ def checked_order(order: str) -> str:
     if order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
     return order
-
-
-def _dense_operand(operand: Any, name: str) -> View:
-    view = operand if isinstance(operand, View) else as_view(operand, name)
-    if not view.shape:
-        raise ValueError(f"{name} must have at least 1 dimension, but it is a scalar")
-    return view
-
-
-def sparse_times_dense(matrix: CSRArray, operand: Any, matrix_name: str, name: str) -> Product:
-    dense = _dense_operand(operand, name)
-    axis, columns = max(len(dense.shape) - 2, 0), matrix.shape[1]
-    if dense.shape[axis] != columns:
-        raise ValueError(f"{name} has {dense.shape[axis]} rows, but {matrix_name} has {columns} columns")
-    return Product(matrix._storage, matrix._transposed, dense, axis, name)
-
-
-def dense_times_sparse(operand: Any, matrix: CSRArray, name: str, matrix_name: str) -> Product:
-    """`Cᵀ = Bᵀ Aᵀ` puts the sparse operand on the left."""
-    dense = _dense_operand(operand, name)
-    axis, rows = len(dense.shape) - 1, matrix.shape[0]
-    if dense.shape[axis] != rows:
-        raise ValueError(f"{name} has {dense.shape[axis]} columns, but {matrix_name} has {rows} rows")
-    return Product(matrix._storage, not matrix._transposed, dense, axis, name)

@@ -4,9 +4,11 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from sparsegpu.dense.transfer import view_of
 from sparsegpu.runtime.devices import namespace
 from sparsegpu.runtime.dtypes import INT32, INT64, DType
-from sparsegpu.runtime.queues import Lasting
+from sparsegpu.runtime.queues import Lasting, Queue
+from sparsegpu.runtime.views import View
 from sparsegpu.sparse.row_lengths import RowLengths
 
 Plan = TypeVar("Plan")
@@ -51,10 +53,30 @@ class Pattern(Lasting):
         super().__init__(device)
         self.shape, self.nnz = shape, len(indices)
         self.indices, self.indptr, self.lengths = indices, indptr, lengths
-        self.structures = Plans(limit=4)  # the row order and the transpose
+        self.structures = Plans(limit=8)  # the row order, the transpose and the tables
         self.routes = Plans(limit=256)  # a few hundred bytes for each layout and type of operands
         self.descriptors = Plans(limit=8)  # cuSPARSE's, each with its workspace
 
     def clear_plans(self) -> None:
         for plans in (self.routes, self.descriptors, self.structures):
             plans.clear()
+
+
+class _Table(Lasting):
+    def __init__(self, pattern: Pattern, make: Callable[[Pattern], Any]) -> None:
+        with Queue(pattern.device) as queue:
+            super().__init__(pattern.device)
+            self.view = view_of(make(pattern))
+            queue.synchronize()
+
+
+def row_table(queue: Queue, pattern: Pattern, make: Callable[[Pattern], Any]) -> View:
+    """The CuPy array that `make` derives from a pattern's rows, made once."""
+
+    def build() -> _Table:
+        queue.refuse_capture("the matrix must be planned first; run the product once beforehand")
+        return _Table(pattern, make)
+
+    table = pattern.structures.get(make, build)
+    queue.uses(table)
+    return table.view

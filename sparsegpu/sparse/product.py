@@ -72,8 +72,6 @@ class Product:
             is_new = target is None
             out, target = (out, target) if target else self._new_output(order)
             self._run_on_gpu(queue, target, alpha, beta, algorithm, is_new)
-            if queue.is_capturing():
-                self.storage.reserved += queue.held
         return target.library.written(out, target)
 
     def run(self, queue: Queue | None, target: View) -> None:
@@ -104,7 +102,7 @@ class Product:
             return
         most_terms = min(pattern.shape[0], pattern.nnz) if self.transposed else pattern.lengths.longest
         if most_terms > _LONG_SUM and not dtypes.is_exact(dtype):
-            wide = np.promote_types(wide, "float64")
+            wide = dtypes.precise(wide)
         with np.errstate(all="ignore"):
             if alpha and pattern.nnz:
                 values = self.storage.values.array.astype(dtype, copy=False).astype(wide, copy=False)
@@ -127,14 +125,9 @@ class Product:
             return self.storage.ready_for(queue, self.transposed, dense)
         return None
 
-    def _plain_operands(self, queue: Queue) -> tuple[Pattern, View]:
-        pattern = self.storage.pattern_for(self.transposed, queue)
-        queue.uses(pattern)
-        return pattern, self.storage.values_for(queue, self.transposed)
-
     def _operands(self, queue: Queue, dense: View) -> tuple[Pattern | Format, View]:
         ready = self.tuned(queue, dense)
-        return (ready.format, ready.values.view) if ready else self._plain_operands(queue)
+        return (ready.format, ready.values.view) if ready else self.storage.operands_for(queue, self.transposed)
 
     def _run_on_gpu(
         self, queue: Queue, target: View, alpha: Scalar, beta: Scalar, algorithm: str, is_new: bool
@@ -148,7 +141,7 @@ class Product:
             dense = transfer.upload(queue, self.dense) if self.dense.device == HOST else self.dense
             dense, rows = dense.leading(self.axis), out.leading(self.axis)
             if algorithm == "cusparse":
-                pattern, values = self._plain_operands(queue)
+                pattern, values = self.storage.operands_for(queue, self.transposed)
                 overlaps = rows.may_overlap(dense) or rows.may_overlap(values)
                 spmm.multiply_pattern(queue, pattern, values, dense, rows, alpha, beta, overlaps)
             else:

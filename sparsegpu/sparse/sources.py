@@ -30,11 +30,11 @@ def read_source(source: Any, shape: Any) -> Source:
     if isinstance(source, tuple):
         return _from_tuple(source, wanted)
     library = library_of(source)
-    if scipy.sparse.issparse(source) or isinstance(source, _cupy_sparse_types()):
-        found = _from_scipy_or_cupy(source)
-    elif isinstance(library, PyTorch) and source.layout is not library.torch.strided:
+    if is_sparse(source) and isinstance(library, PyTorch):
         library.refuse_gradients(source, "source")
         found = _from_torch(source.detach())
+    elif is_sparse(source):
+        found = _from_scipy_or_cupy(source)
     elif library is not None:
         found = _from_dense(as_view(source, "source"))
     else:
@@ -44,6 +44,13 @@ def read_source(source: Any, shape: Any) -> Source:
         )
     check_same_shape(wanted, found.shape)
     return found
+
+
+def is_sparse(source: Any) -> bool:
+    library = library_of(source)
+    if isinstance(library, PyTorch):
+        return source.layout is not library.torch.strided
+    return scipy.sparse.issparse(source) or isinstance(source, _cupy_sparse_types())
 
 
 def check_same_shape(wanted: Any, found: tuple[int, int]) -> None:

@@ -1,5 +1,7 @@
 """A pattern with its values, and the rule that keeps a transposed product from using stale ones."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from sparsegpu.dense.copy import packed
@@ -48,7 +50,42 @@ class Storage:
 
     def queue(self, library: Library = CUPY, *others: Library) -> Queue:
         """A queue that is ordered with any stream on which the values may be written."""
-        return Queue(self.device, library, *[it for it in (*others, *self.writers) if it is not library])
+        queue = Queue(self.device, library, *[it for it in (*others, *self.writers) if it is not library])
+        queue.reserve = self.reserved
+        return queue
+
+    @contextlib.contextmanager
+    def working(self, *inputs: object) -> Iterator[Queue | None]:
+        """For work in the array namespace that is complete on exit. It follows the streams of any views given."""
+        if self.device == HOST:
+            yield None
+            return
+        libraries = [view.library for view in inputs if isinstance(view, View) and view.device == self.device]
+        with self.queue(CUPY, *libraries) as queue:
+            queue.refuse_capture("only products can be")
+            yield queue
+            queue.synchronize()
+
+    def entries(self, transposed: bool) -> tuple[Pattern, Any]:
+        """The pattern and its contiguous values, to be read while `working`."""
+        if not transposed and self.values.view.is_c_contiguous():
+            return self.pattern, self.values.array
+        if transposed and not self.writers:
+            return self.pattern_for(True), self._kept_reordered().array
+        return self.pattern_for(transposed), self.copy_of_values(transposed)
+
+    def copied(self, transposed: bool) -> "Storage":
+        """With values of its own. It shares the pattern, which never changes."""
+        return Storage(self.pattern_for(transposed), self.copy_of_values(transposed))
+
+    def _kept_reordered(self) -> Values:
+        values = self._reordered = self._reordered or Values(self.copy_of_values(True))
+        return values
+
+    def operands_for(self, queue: Queue, transposed: bool) -> tuple[Pattern, View]:
+        pattern = self.pattern_for(transposed, queue)
+        queue.uses(pattern)
+        return pattern, self.values_for(queue, transposed)
 
     def pattern_for(self, transposed: bool, queue: Queue | None = None) -> Pattern:
         return transposition_of(self.pattern, queue).pattern if transposed else self.pattern
@@ -57,8 +94,7 @@ class Storage:
         """Contiguous values for one product on the GPU, as they are when the queue reaches it."""
         values = self.values
         if transposed and not self.writers and not queue.is_capturing():
-            values = self._reordered = self._reordered or Values(self.copy_of_values(transposed))
-            transposed = False
+            values, transposed = self._kept_reordered(), False
         queue.uses(values)
         if not transposed:
             return values.view if values.view.is_c_contiguous() else packed(queue, values.view)
@@ -77,3 +113,11 @@ class Storage:
             transposition_of(self.pattern, queue).reorder(queue, self.values.view, array.data.ptr)
             queue.synchronize()
             return array
+
+
+Oriented = tuple[Storage, bool]  # with whether the matrix is the transpose of what is stored
+
+
+def shape_of(storage: Storage, transposed: bool) -> tuple[int, int]:
+    shape = storage.pattern.shape
+    return shape[::-1] if transposed else shape

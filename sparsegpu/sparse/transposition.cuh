@@ -1,7 +1,7 @@
 // A counting sort of a CSR matrix's entries by column, a chunk of entries at a time.
 // In every kernel, threads take turns over the entries.
 #pragma once
-#include "runtime/numbers.cuh"
+#include "sparse/searching.cuh"
 
 template <class Index>
 struct CountArguments {
@@ -31,16 +31,6 @@ struct PlaceArguments {
   int64 rows, first, count, step;
 };
 
-template <class Offset>
-__device__ int64 row_holding(int64 entry, const Offset* indptr, int64 rows) {
-  int64 low = 0, high = rows;
-  while (high - low > 1) {
-    const int64 middle = (low + high) / 2;
-    (indptr[middle] <= entry ? low : high) = middle;
-  }
-  return low;
-}
-
 template <class Index, class Offset, class Row>
 __global__ void place_entries(const __grid_constant__ PlaceArguments<Index, Offset, Row> a) {
   const auto column_at = [&](int64 at) { return a.indices[a.first + a.order[at]]; };
@@ -50,7 +40,7 @@ __global__ void place_entries(const __grid_constant__ PlaceArguments<Index, Offs
       if (at == 0 || column_at(at - 1) != column) a.cursors[column] -= at;
     } else if (a.step == kMove) {
       const int64 entry = a.first + a.order[at], place = a.cursors[column] + at;
-      a.new_indices[place] = row_holding(entry, a.indptr, a.rows);
+      a.new_indices[place] = row_holding<int64>(entry, a.indptr, 0, a.rows - 1);
       a.sources[place] = entry;
     } else if (at + 1 == a.count || column_at(at + 1) != column) {
       a.cursors[column] += at + 1;

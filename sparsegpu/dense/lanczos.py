@@ -1,0 +1,99 @@
+"""The largest eigenpairs of a positive semidefinite operator, by block Lanczos with thick restarts.
+
+It is written against the array namespace `xp`. Vectors stay on their device, and only small matrices come to the host.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsegpu.runtime.dtypes import DType, precise
+
+_MOST_RESTARTS = 1000
+_RESOLVED = 1e-7  # of the largest singular value of a block: what its Gram matrix can tell from zero
+_KEPT, _GROWN = 2, 18
+
+
+class Space(NamedTuple):
+    """Where vectors live, and how random ones are drawn."""
+
+    xp: Any
+    dtype: DType
+    rng: np.random.Generator
+
+    def random(self, rows: int, columns: int) -> Any:
+        return self.put(self.rng.random((rows, columns), np.float32) - np.float32(0.5))
+
+    def put(self, array: Any) -> Any:
+        return self.xp.asarray(np.ascontiguousarray(array, self.dtype))
+
+
+def on_host(array: Any) -> Any:
+    """In double precision."""
+    array = array if isinstance(array, np.ndarray) else array.get()
+    return array.astype(precise(array.dtype))
+
+
+def orthonormal(space: Space, block: Any, basis: Any = None) -> tuple[Any, Any]:
+    """Orthonormal columns that span the block's, and that block's Gram matrix.
+
+    They are orthogonal to the rows of `basis` too, as the block nearly is. Random ones make up for a lack of rank.
+    """
+    grams = []
+    while True:
+        wide = block.astype(precise(block.dtype), copy=False)
+        grams.append(on_host(wide.conj().T @ wide))
+        if not np.isfinite(grams[-1]).all():
+            raise FloatingPointError
+        squares, directions = np.linalg.eigh(grams[-1])
+        least = _RESOLVED**2 * squares[-1] or 1
+        block = block @ space.put(directions / np.sqrt(squares.clip(least)))
+        if len(grams) > 1 and squares[0] > 0.5:
+            return block, grams[0]
+        if len(grams) > 2 and (lost := int((squares < max(least, 1e-8)).sum())):
+            block[:, :lost] = space.random(len(block), lost)
+        if basis is not None:
+            block -= basis.T @ (basis.conj() @ block)
+
+
+def largest_eigenpairs(
+    space: Space, apply: Callable[[Any], Any], size: int, count: int, width: int, tolerance: float
+) -> tuple[Any, Any]:
+    """Eigenvalues on the host, largest first, and their vectors as columns. `apply` takes `width` columns at a time.
+
+    Each residual is at most `tolerance` times its eigenvalue, or is lost in the rounding of the largest one.
+    """
+    xp, noise = space.xp, 100 * np.finfo(space.dtype).eps
+    kept = -(-(count + _KEPT * 16) // width) * width
+    most = kept + max(_GROWN * 16, count, 4 * width) // width * width
+    if size <= most + width:
+        blocks = [apply(xp.eye(size, min(width, size - at), -at, space.dtype)) for at in range(0, size, width)]
+        values, vectors = _ritz_pairs(xp, xp.concatenate(blocks, axis=1))
+        return values[:count], vectors[:, :count].astype(space.dtype, order="C")
+
+    basis, projected = xp.empty((most, size), space.dtype), xp.zeros((most, most), precise(space.dtype))
+    block, filled = orthonormal(space, space.random(size, width))[0], 0
+    for _ in range(_MOST_RESTARTS):
+        for end in range(filled + width, most + 1, width):
+            basis[end - width : end] = block.T
+            image = apply(block)
+            parts = projected[:end, end - width : end] = basis[:end].conj() @ image
+            block, leftover = orthonormal(space, image - basis[:end].T @ parts, basis[:end])
+        values, vectors = _ritz_pairs(xp, projected)
+        tails = on_host(vectors[-width:, :count])
+        residuals = np.sqrt(abs(np.einsum("ik,ij,jk->k", tails.conj(), leftover, tails, optimize=True)))
+        wanted, floor = values[:count], noise * abs(values[0])
+        basis[:kept], filled = vectors[:, :kept].T.astype(space.dtype) @ basis, kept
+        if (residuals <= np.where(wanted > floor, tolerance * wanted, floor)).all():
+            return wanted, basis[:count].T.copy()
+        projected[:kept, :kept] = xp.asarray(np.diag(values[:kept]))
+    raise RuntimeError(f"the iteration did not converge in {_MOST_RESTARTS} restarts")
+
+
+def _ritz_pairs(xp: Any, matrix: Any) -> tuple[Any, Any]:
+    """Of a Hermitian matrix that is given by its upper triangle, largest first."""
+    if not xp.isfinite(matrix).all():
+        raise FloatingPointError
+    values, vectors = xp.linalg.eigh(matrix.astype(precise(matrix.dtype), copy=False), UPLO="U")
+    return on_host(values)[::-1], vectors[:, ::-1]

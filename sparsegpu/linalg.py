@@ -1,0 +1,111 @@
+"""A `CSRArray` as an operator for iterative solvers, and its largest singular values."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparsegpu.dense.lanczos import Space, largest_eigenpairs, on_host, orthonormal
+from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.devices import HOST, namespace
+from sparsegpu.runtime.driver import Deferred
+from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.queues import on_device
+from sparsegpu.sparse.matrix import CSRArray, checked_matrix
+
+__all__ = ["aslinearoperator", "svds"]
+
+_on_cpu, _on_gpu = Deferred("scipy.sparse.linalg"), Deferred("cupyx.scipy.sparse.linalg")
+
+_TOLERANCES = {4: 1e-4, 8: 1e-9}  # of a residual over its singular value, by the size of a real number
+_FLOOR = 1e-6  # of the matrix's norm: the most that rounding may add to a residual
+_WIDTH = 16  # of a block; wider ones need more arithmetic to converge, and narrower ones read the matrix more often
+
+
+@dataclass(frozen=True)
+class _Products:
+    """Subtracting the columns' means from A is subtracting the mean from each `A @ x`, so no mean can go stale."""
+
+    matrix: CSRArray
+    center: bool
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.widened(dtypes.inexact(self.matrix.dtype))
+
+    def _floating(self, x: Any) -> Any:
+        return x.astype(dtypes.promoted(self.dtype, x.dtype), copy=False)
+
+    def _centred(self, y: Any) -> Any:
+        return y - y.mean(axis=0, dtype=dtypes.precise(y.dtype)).astype(y.dtype) if self.center and len(y) else y
+
+    def forward(self, x: Any) -> Any:
+        return self._centred(self.matrix @ self._floating(x))
+
+    def adjoint(self, y: Any) -> Any:
+        return (self.matrix.T @ self._centred(self._floating(y)).conj()).conj()
+
+
+def aslinearoperator(A: CSRArray, *, center: bool = False) -> Any:
+    """A `LinearOperator` of CuPy, or of SciPy for a matrix on the CPU, that follows A's values.
+
+    `center` subtracts each column's mean, without densifying.
+    """
+    products = _Products(checked_matrix(A, "A"), bool(center))
+    forward, adjoint = products.forward, products.adjoint
+    library = _on_cpu if A._storage.device == HOST else _on_gpu
+    return library.LinearOperator(A.shape, forward, adjoint, matmat=forward, rmatmat=adjoint, dtype=products.dtype)
+
+
+def svds(A: CSRArray, k: int, *, center: bool = False, seed: Any = None) -> tuple[Any, Any, Any]:
+    """`U, s, Vt` for the `k` largest singular values, largest first, on A's device.
+
+    `center` subtracts each column's mean, without densifying. Each triplet's residual is checked to be at most
+    `1e-4 * s` in single precision or `1e-9 * s` in double, plus at most `1e-6` of A's norm.
+    """
+    products, device = _Products(checked_matrix(A, "A"), bool(center)), A._storage.device
+    if not hasattr(k, "__index__"):
+        raise TypeError(f"k must be an integer, not {k!r}")
+    if not 0 < (k := operator.index(k)) <= min(A.shape):
+        raise ValueError(f"k must be from 1 to {min(A.shape)} for a matrix of the shape {A.shape}, not {k}")
+    rng, dtype = np.random.default_rng(seed), products.dtype
+    with on_device(device), np.errstate(all="ignore"):
+        # Single precision fails where the values are far apart, or the means dwarf the spread.
+        for working in dict.fromkeys([dtype, dtypes.precise(dtype)]):
+            space = Space(namespace(device), working, rng)
+            try:
+                found = _triplets(products, space, k)
+            except FloatingPointError:
+                found = None
+            if found:
+                u, s, vt = found
+                return u.astype(dtype, copy=False), space.xp.asarray(s.astype(dtypes.real(dtype))), vt.astype(dtype)
+    raise ValueError("A holds an infinity or NaN, or numbers whose fourth powers are outside the range of float64")
+
+
+def _triplets(products: _Products, space: Space, k: int) -> tuple[Any, Any, Any] | None:
+    """None if they are not as accurate as promised."""
+    (rows, columns), tolerance = products.matrix.shape, _TOLERANCES[dtypes.real(products.dtype).itemsize]
+    is_tall = rows >= columns
+    out, back = (products.forward, products.adjoint) if is_tall else (products.adjoint, products.forward)
+    for width in dict.fromkeys([_WIDTH, max(k, _WIDTH)]):
+        squares, short = largest_eigenpairs(space, lambda x: back(out(x)), min(rows, columns), k, width, tolerance / 2)
+        # A block finds at most its width in copies of one value. If it found that many, there may be more.
+        repeats = squares[width - 1 :] >= squares[: max(k - width + 1, 0)] * (1 - 10 * tolerance)
+        if not (repeats & (squares[width - 1 :] * (1 - tolerance) > max(squares[-1], 0))).any():
+            break
+
+    image = out(short)
+    long = orthonormal(space, image)[0]
+    left, s, right = np.linalg.svd(on_host(long.conj().T @ image))
+    long, short = long @ space.put(left), short @ space.put(right.conj().T)
+
+    norm = s[0]
+    if products.center:
+        norm += np.sqrt(rows) * np.linalg.norm(on_host(products.matrix.mean(axis=0).astype(space.dtype)))
+    misses = (back(long) - short * space.put(s)).astype(dtypes.precise(space.dtype)) / (norm or 1)
+    rounding = np.fmin(_FLOOR, 1000 * np.finfo(products.dtype).eps * s[0] / s)
+    if not (on_host(space.xp.linalg.norm(misses, axis=0)) <= tolerance * s / (norm or 1) + rounding).all():
+        return None
+    return (long, s, short.conj().T) if is_tall else (short, s, long.conj().T)

@@ -1,0 +1,105 @@
+"""Checks PyTorch operands and calls the operators, in Python that `torch.compile` can trace whole."""
+
+import torch
+from torch import Tensor
+
+from sparsegpu.runtime.libraries import has_tangent
+from sparsegpu.sparse import torch_operators as operators
+from sparsegpu.sparse.aggregation import check_reduce
+from sparsegpu.sparse.handle import Handle
+from sparsegpu.sparse.sampled import check_factors
+from sparsegpu.sparse.torch_operators import widened
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether a product with it must go through an operator: for autograd, autocast or a compiler."""
+    return (
+        torch.compiler.is_compiling()
+        or (tensor.requires_grad and torch.is_grad_enabled())
+        or _autocast_type(tensor) is not None
+    )
+
+
+def _autocast_type(tensor: Tensor) -> torch.dtype | None:
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    is_cast = torch.is_autocast_enabled(kind) and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if is_cast else None
+
+
+def _checked(tensor: Tensor, name: str) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a PyTorch tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be dense, but its layout is {tensor.layout}")
+    if not torch.compiler.is_compiling() and has_tangent(tensor):
+        raise ValueError(f"{name} requires a gradient in forward mode, which sparsegpu does not compute")
+    return tensor
+
+
+def _is_exact(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def _key(handle: Handle) -> Tensor:
+    return torch.from_numpy(handle.key)
+
+
+def multiply(
+    handle: Handle, turned: bool, dense: Tensor, on_left: bool, values: Tensor | None = None, reduce: str = "sum"
+) -> Tensor:
+    """`matrix @ dense`, or `dense @ matrix.T` with the operand `on_left`. `turned` transposes the matrix first."""
+    name = "the input" if on_left else "B"
+    rows, columns = handle.shape[::-1] if turned else handle.shape
+    if _checked(dense, name).ndim == 0:
+        raise ValueError(f"{name} must have at least 1 dimension, but it is a scalar")
+    axis = dense.ndim - 1 if on_left else max(dense.ndim - 2, 0)
+    if dense.shape[axis] != columns:
+        own, theirs = ("columns", "rows") if on_left else ("rows", "columns")
+        raise ValueError(f"{name} has {dense.shape[axis]} {own}, but the matrix has {columns} {theirs}")
+    if values is not None and _checked(values, "values").shape != (handle.nnz,):
+        raise ValueError(f"values has the shape {tuple(values.shape)}, but the matrix has {handle.nnz} stored entries")
+    if values is not None and values.device != dense.device:
+        raise ValueError(f"values is on {values.device}, but {name} is on {dense.device}")
+
+    value_type = getattr(torch, handle.type_name) if values is None else values.dtype
+    cast = None if value_type == torch.float64 or value_type.is_complex else _autocast_type(dense)
+    if cast is not None:  # the values stay as they are, so that their gradient keeps its range
+        dense = dense.to(cast)
+    full = torch.promote_types(value_type, dense.dtype)
+    check_reduce(reduce, full.is_complex)
+    if reduce == "mean" and _is_exact(full):
+        dense, full = dense.double(), torch.float64
+    key, dtype = _key(handle), cast or full
+    if values is None and handle.is_writable and dense.requires_grad and torch.is_grad_enabled():
+        values = operators.look_up(key, turned, "values", dense.new_empty(0).detach(), handle.nnz, value_type)
+
+    result: Tensor
+    if reduce == "sum":
+        result = operators.product(key, turned, values, dense, False, axis, rows, dtype)
+    elif reduce == "mean":
+        sums = operators.product(key, turned, values, dense, False, axis, rows, widened(full))
+        shares = operators.look_up(key, turned, "shares", dense.new_empty(0).detach(), rows, sums.real.dtype)
+        result = sums * shares.reshape(rows, *[1] * (dense.ndim - 1 - axis))
+    else:
+        beside = operators.as_matrix(dense, axis).to(handle.device)
+        flat, _ = operators.extreme(
+            key,
+            turned,
+            None if values is None else values.to(handle.device),
+            beside,
+            reduce == "max",
+            rows,
+            widened(full),
+        )
+        result = flat.reshape(rows, *dense.shape[:axis], *dense.shape[axis + 1 :]).movedim(0, axis).contiguous()
+    return result.to(dense.device, dtype)
+
+
+def sample(handle: Handle, turned: bool, x: Tensor, y: Tensor) -> Tensor:
+    check_factors(handle.shape[::-1] if turned else handle.shape, _checked(x, "X").shape, _checked(y, "Y").shape)
+    if x.device != y.device:
+        raise ValueError(f"X is on {x.device}, but Y is on {y.device}")
+    x, y = x.to(_autocast_type(x) or x.dtype), y.to(_autocast_type(y) or y.dtype)
+    dtype = torch.promote_types(x.dtype, y.dtype)
+    result: Tensor = operators.sample(_key(handle), turned, x.to(dtype), y.to(dtype).T, handle.nnz, dtype)
+    return result

@@ -1,0 +1,112 @@
+"""Sparse products for PyTorch: with gradients, autocast and `torch.compile`."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from sparsegpu.sparse import torch_calls
+from sparsegpu.sparse.matrix import CSRArray, checked_matrix
+
+__all__ = ["SparseLinear", "sddmm", "spmm"]
+
+
+def spmm(A: CSRArray, B: Tensor, *, values: Tensor | None = None, reduce: str = "sum") -> Tensor:
+    """Compute `A @ B`, with gradients for `B` and for `values`, which replace A's own.
+
+    `reduce` may be `"mean"`, `"max"` or `"min"`, over each row's stored entries. Of equal terms, the first gets
+    the gradient.
+    """
+    return torch_calls.multiply(checked_matrix(A, "A")._lent, A._transposed, B, False, values, reduce)
+
+
+def sddmm(A: CSRArray, X: Tensor, Y: Tensor) -> Tensor:
+    """The elements of `X @ Y` at A's entries, in their order, with gradients for `X` and `Y`."""
+    return torch_calls.sample(checked_matrix(A, "A")._lent, A._transposed, X, Y)
+
+
+class SparseLinear(torch.nn.Module):
+    """A linear layer that stores and trains only the nonzero weights. Make one with `from_dense`.
+
+    `values` and `bias` are its parameters. The buffers `indices` and `indptr` hold the weight's CSR structure.
+    """
+
+    indices: Tensor
+    indptr: Tensor
+    bias: torch.nn.Parameter | None
+
+    def __init__(self, linear: torch.nn.Linear) -> None:
+        super().__init__()
+        if not isinstance(linear, torch.nn.Linear):
+            raise TypeError(f"linear must be a torch.nn.Linear, not {type(linear).__name__}")
+        weight, bias = linear.weight.detach(), linear.bias
+        self.out_features, self.in_features = weight.shape
+        kept = weight != 0
+        # A pruning hook leaves a computed weight, which needs no gradient if it was made under no_grad.
+        is_trained = getattr(linear, "weight_orig", linear.weight).requires_grad
+        self.values = torch.nn.Parameter(weight[kept], is_trained)
+        self.register_parameter(
+            "bias", None if bias is None else torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        )
+        self.register_buffer("indices", kept.nonzero()[:, 1].int())
+        self.register_buffer("indptr", torch.nn.functional.pad(kept.sum(1).cumsum(0), (1, 0)))
+        self.train(linear.training)
+        self._follow_buffers()
+
+    @classmethod
+    def from_dense(cls, linear: torch.nn.Linear) -> Self:
+        """A layer with a copy of `linear`'s nonzero weights and its bias, on its device."""
+        return cls(linear)
+
+    def forward(self, input: Tensor) -> Tensor:
+        pattern = self._pattern or self._pattern_of(self.indices, self.indptr)
+        result = torch_calls.multiply(pattern._lent, False, input, True, self.values)
+        return result if self.bias is None else result + self.bias.to(result.dtype)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, nnz={len(self.values)}, bias={self.bias is not None}"
+
+    def _pattern_of(self, indices: Tensor, indptr: Tensor) -> CSRArray:
+        parts = torch.ones_like(indices, dtype=torch.bool), indices, indptr
+        pattern = CSRArray(parts, (self.out_features, self.in_features), device=indices.device)
+        if pattern.nnz != len(indices) or not torch.equal(pattern.to_torch().col_indices().long(), indices.long()):
+            raise ValueError("indices must be sorted and distinct in each row")
+        return pattern
+
+    def _follow_buffers(self) -> None:
+        """Now and not in `forward`, where a compiler would meet it. Buffers that hold nothing yet are left to there."""
+        self._pattern: CSRArray | None = None
+        with contextlib.suppress(ValueError):
+            self._pattern = self._pattern_of(self.indices, self.indptr)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self.indices
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if self.indices is not before:
+            self._follow_buffers()
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """A checkpoint may have another pattern, with another count of entries."""
+        values, indices, indptr = (state_dict.get(prefix + name) for name in ("values", "indices", "indptr"))
+        if values is not None and indices is not None and indptr is not None:
+            try:
+                self._pattern_of(indices, indptr).with_data(values.detach())
+            except ValueError as error:
+                arguments[-1].append(f"the sparse weight {prefix.rstrip('.')!r} does not fit: {error}")
+                return
+            if values.shape != self.values.shape:
+                self.values.data, self.values.grad = self.values.new_empty(values.shape), None
+                self.indices = self.indices.new_empty(indices.shape)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        self._follow_buffers()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_pattern"}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._follow_buffers()

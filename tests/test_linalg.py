@@ -1,0 +1,108 @@
+"""The operator in each library's solvers, and `svds` against a dense decomposition."""
+
+import importlib
+
+import numpy as np
+import pytest
+import scipy.sparse
+from support import assert_product, assert_same, host, matrix_on, precise, put, random_dense, random_sparse
+
+import sparsegpu as sg
+from sparsegpu.linalg import aslinearoperator, svds
+
+
+@pytest.mark.parametrize("center", [False, True])
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "complex128"])
+def test_the_operator_and_its_adjoint(device, dtype, center):
+    matrix, dense = matrix_on(device, 11, 7, dtype)
+    operator, dense = aslinearoperator(matrix, center=center), precise(dense)
+    assert operator.dtype == {"int8": "float64", "float16": "float32"}.get(dtype, dtype)
+    matrix.data[0] = dense[dense.nonzero()[0][0], dense.nonzero()[1][0]] = 3
+    dense -= center * dense.mean(0)
+    for own, expected in (operator, dense), (operator.H, dense.conj().T), (operator.T, dense.T):
+        for x in (random_dense(shape, dtype) for shape in [own.shape[1], (own.shape[1], 3)]):
+            np.testing.assert_allclose(host(own @ put(x, device)), expected @ precise(x), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("solver", ["cg", "gmres", "eigsh", "lobpcg"])
+def test_solvers_take_the_operator(device, solver):
+    solve = getattr(importlib.import_module(f"{'scipy' if device == 'cpu' else 'cupyx.scipy'}.sparse.linalg"), solver)
+    dense = np.diag(np.linspace(2, 4, 80) ** 3) + (part := random_sparse(80, 80, "float64", 0.05) / 4) + part.T
+    operator, b = aslinearoperator(sg.CSRArray(dense, device=device)), random_dense((80, 3), "float64")
+    if solver in ("cg", "gmres"):
+        x, status = solve(operator, put(b[:, 0], device))
+        assert status == 0
+        np.testing.assert_allclose(dense @ host(x), b[:, 0], atol=1e-3)
+    else:
+        values = solve(operator, k=3)[0] if solver == "eigsh" else solve(operator, put(b, device), maxiter=200)[0]
+        np.testing.assert_allclose(np.sort(host(values)), np.linalg.eigvalsh(dense)[-3:], 1e-6)
+
+
+def assert_svds(dense, k, device, center=False):
+    u, s, vt = found = svds(sg.CSRArray(dense, device=device), k, center=center, seed=0)
+    assert all(type(array) is type(put(np.ones(1), device)) for array in found)
+    dense = precise(dense.toarray() if scipy.sparse.issparse(dense) else dense)
+    norm, tolerance = np.linalg.norm(dense, 2), 1e-4 if s.dtype == "float32" else 1e-9
+    dense, (u, s, vt) = dense - center * dense.mean(0), map(precise, found)
+    bound = tolerance * s + 1e-6 * norm
+    assert (abs(s - np.linalg.svd(dense, compute_uv=False)[:k]) <= bound).all() and (np.diff(s) <= 0).all()
+    for misses in dense @ vt.conj().T - u * s, dense.conj().T @ u - vt.conj().T * s:
+        assert (np.linalg.norm(misses, axis=0) <= bound).all()
+    for vectors in u, vt.T:
+        np.testing.assert_allclose(vectors.conj().T @ vectors, np.eye(k), atol=tolerance / 10)
+    return s
+
+
+@pytest.mark.parametrize("center", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize(("shape", "k"), [((700, 500), 20), ((450, 600), 1), ((40, 23), 23), ((1, 5), 1)], ids=str)
+def test_the_largest_triplets(device, shape, k, dtype, center):
+    assert_svds(random_sparse(*shape, dtype, 0.1), k, device, center)
+
+
+def test_double_precision_is_far_better_than_the_floor(device):
+    dense = random_sparse(600, 500, "float64", 0.1)
+    np.testing.assert_allclose(assert_svds(dense, 5, device), np.linalg.svd(dense, compute_uv=False)[:5], 1e-12)
+
+
+def hard_matrices():
+    rng, noise = np.random.default_rng(0), random_sparse(500, 450, "float64", 0.05)
+    yield "zero", 0 * noise
+    yield "identity", np.eye(450)
+    yield "forty equal values", np.diag([3.0] * 40 + list(np.linspace(2.9, 0, 460)))
+    yield "rank three", rng.integers(3, size=(500, 3)) @ rng.integers(3, size=(3, 450))
+    yield "graded", noise * 0.7 ** np.arange(450)
+    yield "one dominant column", noise * np.where(np.arange(450), 1, 1e4)
+    yield "large means", noise + 1000
+    yield "constant columns", np.ones((500, 1)) * rng.random(450)
+    yield "tiny", noise * 1e-30
+    yield "huge", noise * 1e30
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("name", "dense"), hard_matrices(), ids=lambda it: it if isinstance(it, str) else "")
+def test_hard_spectra(device, name, dense, dtype):
+    assert_svds(dense.astype(dtype), 45, device, center=name in ("large means", "constant columns"))
+
+
+def test_a_seed_repeats_the_bits_and_counts_become_floats(device):
+    matrix, dense = matrix_on(device, 500, 450, "uint8", 0.05)
+    first, second = svds(matrix, 4, seed=7), svds(matrix, 4, seed=7)
+    for one, other in zip(first, second, strict=True):
+        assert_same(one, host(other))
+    assert_product(host(first[0] * first[1]).astype("float32"), dense, first[2].T)
+    assert svds(matrix.astype("float16").tuned().T, 2)[0].dtype == "float32"
+
+
+@pytest.mark.parametrize(
+    ("values", "k", "error", "words"),
+    [
+        (1, 0, ValueError, r"k must be from 1 to 3 for a matrix of the shape \(3, 3\), not 0"),
+        (1, 4, ValueError, "k must be from 1 to 3"),
+        (1, 2.0, TypeError, "k must be an integer"),
+        (np.nan, 2, ValueError, "A holds an infinity or NaN"),
+    ],
+)
+def test_bad_input_is_named(device, values, k, error, words):
+    with pytest.raises(error, match=words):
+        svds(sg.CSRArray(np.full((3, 3), values), device=device), k)

@@ -1,0 +1,93 @@
+"""`A[rows]` and `A[:, columns]` against dense NumPy indexing."""
+
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from support import BFLOAT16, assert_holds, assert_product, matrix_on, put, random_dense, with_row_lengths
+
+import sparsegpu as sg
+
+
+def keys(extent):
+    listed = st.lists(st.integers(-extent, extent - 1), max_size=12) if extent else st.just([])
+    masks = st.lists(st.booleans(), min_size=extent, max_size=extent).map(lambda it: np.array(it, bool))
+    return st.slices(extent + 2) | listed | masks
+
+
+@given(rows=st.integers(0, 9), columns=st.integers(0, 9), transposed=st.booleans(), data=st.data())
+def test_any_slice_list_or_mask(device, rows, columns, transposed, data):
+    matrix, dense = matrix_on(device, rows, columns)
+    matrix, dense = (matrix.T, dense.T) if transposed else (matrix, dense)
+    down, across, band = data.draw(st.tuples(keys(dense.shape[0]), keys(dense.shape[1]), st.slices(6)))
+    for key in down, np.s_[:, across], np.s_[down, band], np.s_[band, across], np.s_[..., across]:
+        assert_holds(matrix[key], dense[key])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", BFLOAT16, "float64", "complex128"], ids=str)
+def test_every_size_of_value(device, dtype):
+    matrix, dense = matrix_on(device, 11, 7, dtype)
+    for key in [4, 2, 4], np.s_[:, [5, 0, 0]], np.s_[:, 1::2]:
+        assert_holds(matrix[key], dense[key])
+
+
+def test_many_rows_of_every_length_then_both_products(device):
+    source = with_row_lengths([0, 0, 1, 7, 40, 300, 0, 9000] * 10, 10_000)
+    rows = np.random.default_rng(0).choice(80, 9001, p=np.tile([1, 1, 1, 1, 1, 0.98, 1, 0.02], 10) / 70)
+    batch, expected = sg.CSRArray(source, device=device)[put(rows, device)], source[rows]
+    assert (batch.get() != expected).nnz == 0
+    weights, gradient = random_dense((10_000, 8)), random_dense((9001, 8))
+    assert_product(batch @ weights, expected, weights)
+    assert_product(batch.T @ gradient, expected.T, gradient)
+
+
+def test_indices_of_any_library_type_and_stride(device):
+    matrix, dense = matrix_on(device, 11, 7)
+    rows = np.array([9, 0, 3, 0, 1, 5])
+    for key in put(rows.astype("uint8"), device), torch.tensor(rows, device=device), put(rows.repeat(2), device)[::2]:
+        assert_holds(matrix[key], dense[rows])
+    assert_holds(matrix[torch.arange(11, device=device) > 6], dense[7:])
+    assert_holds(matrix[range(2, 5)], dense[2:5])
+    assert_holds(matrix[-1], dense[-1:])
+    assert_holds(matrix.tuned()[:, np.int32(3)], dense[:, 3:4])
+
+
+def test_a_selection_is_a_copy_of_the_present_values(device):
+    matrix, dense = matrix_on(device, 11, 7)
+    earlier = matrix[:], matrix[2:], matrix.T[1:], matrix[:, ::-1]
+    matrix.data *= 2
+    assert_holds(matrix.T[1:], 2 * dense.T[1:])
+    for selected, expected in zip(earlier, (dense, dense[2:], dense.T[1:], dense[:, ::-1]), strict=True):
+        selected.data *= 4
+        assert_holds(selected, 4 * expected)
+    assert_holds(matrix, 2 * dense)
+
+
+def test_explicit_zeros_stay_and_a_wide_matrix_needs_no_table_of_columns(device):
+    matrix = sg.CSRArray((np.array([0.0, 2, 3]), [5, 1 << 40, 7], [0, 2, 3]), (2, 1 << 41), device=device)
+    assert matrix[[0]].nnz == 2
+    assert matrix[:, [1 << 40, 5]].get().toarray().tolist() == [[2, 0], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("key", "error", "words"),
+    [
+        ([0, 11], IndexError, "the row index holds 11, but the matrix has 11 rows"),
+        ([-12], IndexError, "the row index holds -12"),
+        (11, IndexError, "the row index holds 11"),
+        (np.array([2**64 - 1], "uint64"), IndexError, "the row index holds 18446744073709551615"),
+        (np.s_[:, [7]], IndexError, "the column index holds 7, but the matrix has 7 columns"),
+        (np.ones(10, bool), IndexError, "the row mask has 10 elements, but the matrix has 11 rows"),
+        ([0.5], IndexError, "must hold integers or booleans, not float64"),
+        ([[0, 1]], IndexError, "must have 1 dimension"),
+        (([0, 1], [1, 2]), IndexError, "one of the two indices must be a slice"),
+        (np.s_[:, :, :], IndexError, "at most 2 indices"),
+        (None, TypeError, "the row index must be"),
+    ],
+)
+def test_a_bad_index_is_named_and_the_matrix_still_works(device, key, error, words):
+    matrix, dense = matrix_on(device, 11, 7)
+    with pytest.raises(error, match=words):
+        matrix[key]
+    assert_holds(matrix[[1]], dense[[1]])
