@@ -6,12 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from sparsegpu.dense import call, engine
 from sparsegpu.dense.lanczos import Space, largest_eigenpairs, on_host, orthonormal
+from sparsegpu.dense.operators import Binary
+from sparsegpu.dense.terms import Factor, Term
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.devices import HOST, namespace
 from sparsegpu.runtime.driver import Deferred
 from sparsegpu.runtime.dtypes import DType
-from sparsegpu.runtime.queues import on_device
+from sparsegpu.runtime.libraries import as_view
+from sparsegpu.runtime.queues import Queue, on_device
+from sparsegpu.runtime.views import View
 from sparsegpu.sparse.matrix import CSRArray, checked_matrix
 
 __all__ = ["aslinearoperator", "svds"]
@@ -20,7 +25,18 @@ _on_cpu, _on_gpu = Deferred("scipy.sparse.linalg"), Deferred("cupyx.scipy.sparse
 
 _TOLERANCES = {4: 1e-4, 8: 1e-9}  # of a residual over its singular value, by the size of a real number
 _FLOOR = 1e-6  # of the matrix's norm: the most that rounding may add to a residual
-_WIDTH = 16  # of a block; wider ones need more arithmetic to converge, and narrower ones read the matrix more often
+_NARROW, _WIDE = (
+    16,
+    32,
+)  # blocks; wider ones need more arithmetic to converge, and narrower ones read the matrix more often
+
+
+def _subtract_means(queue: Queue | None, inputs: list[View], target: View) -> None:
+    (y,), dtype = inputs, dtypes.precise(target.dtype)
+    sums = engine.scratch(queue, y.shape[1:], dtype)
+    engine.reduce(queue, [Factor(y.T)], sums, dtype)
+    terms = Term(y), Term(sums.restrided(y.shape, (0, *sums.strides)), -1 / y.shape[0])
+    engine.combine(queue, terms, (Binary.ADD,), target, dtype)
 
 
 @dataclass(frozen=True)
@@ -38,7 +54,10 @@ class _Products:
         return x.astype(dtypes.promoted(self.dtype, x.dtype), copy=False)
 
     def _centred(self, y: Any) -> Any:
-        return y - y.mean(axis=0, dtype=dtypes.precise(y.dtype)).astype(y.dtype) if self.center and len(y) else y
+        if not self.center:
+            return y
+        view = as_view(y, "x")
+        return call.run(_subtract_means, [view], call.Result(view.shape, view.dtype), self.matrix._storage.device)
 
     def forward(self, x: Any) -> Any:
         return self._centred(self.matrix @ self._floating(x))
@@ -81,7 +100,9 @@ def svds(A: CSRArray, k: int, *, center: bool = False, seed: Any = None) -> tupl
             if found:
                 u, s, vt = found
                 return u.astype(dtype, copy=False), space.xp.asarray(s.astype(dtypes.real(dtype))), vt.astype(dtype)
-    raise ValueError("A holds an infinity or NaN, or numbers whose fourth powers are outside the range of float64")
+    raise ValueError(
+        "A holds an infinity or NaN, or numbers so large, small or far apart that float64 can't resolve them"
+    )
 
 
 def _triplets(products: _Products, space: Space, k: int) -> tuple[Any, Any, Any] | None:
@@ -89,7 +110,7 @@ def _triplets(products: _Products, space: Space, k: int) -> tuple[Any, Any, Any]
     (rows, columns), tolerance = products.matrix.shape, _TOLERANCES[dtypes.real(products.dtype).itemsize]
     is_tall = rows >= columns
     out, back = (products.forward, products.adjoint) if is_tall else (products.adjoint, products.forward)
-    for width in dict.fromkeys([_WIDTH, max(k, _WIDTH)]):
+    for width in dict.fromkeys([_NARROW] if k <= _NARROW else [_WIDE, max(k, _WIDE)]):
         squares, short = largest_eigenpairs(space, lambda x: back(out(x)), min(rows, columns), k, width, tolerance / 2)
         # A block finds at most its width in copies of one value. If it found that many, there may be more.
         repeats = squares[width - 1 :] >= squares[: max(k - width + 1, 0)] * (1 - 10 * tolerance)

@@ -17,7 +17,7 @@ from sparsegpu.dense.space import merged_axes
 from sparsegpu.dense.terms import Form
 from sparsegpu.runtime import compiler, dtypes
 from sparsegpu.runtime.dtypes import FLOAT32, INT32, INT64
-from sparsegpu.sparse import entries, extremes, repair, sampled, selection, stopwatch, survey, transposition
+from sparsegpu.sparse import batch, entries, folding, repair, sampled, selection, stopwatch, survey, transposition
 from sparsegpu.sparse.formats import communities, gather, row_order, tiles
 from sparsegpu.sparse.formats.gather_settings import GatherShape
 from sparsegpu.sparse.formats.product_types import product_types
@@ -58,18 +58,22 @@ def dense_instances():
         yield plan_reduction(shape, layouts[0], forms, Binary.ADD, compute, finish, False, 1000).instance
 
 
+def fold(how, dtype, index, shape=(9, 64)):
+    layouts = layout(shape, dtype), layout(shape, dtypes.widened(dtype))
+    return folding.plan_fold(how, (dtype, index, index), 2, shape[1], *layouts).instance
+
+
 def workload_instances():
     for dtype, index in (EXACT[0], INT32), (EXACT[1], INT64), (HALF, INT32), (FLOAT32, INT32), (COMPLEX, INT64):
-        structure, shape = entries.marked_type(index, index), sampled.choose_shape(64, 16 // dtype.itemsize)
+        structure, shape = entries.marked_type(index, index), sampled.choose_shape(64, 16 // dtype.itemsize, True)
         yield sampled.instance(index, index, dtype, dtype, shape, dtype == FLOAT32)
         yield entries.instance("pair_entries", structure, dtype, dtype, dtypes.sum_type(dtype), dtype, False)
         yield entries.instance("pair_entries", structure, dtype, *[dtypes.precise(dtype)] * 2, dtypes.FLOAT64, True)
         yield selection.instance("copy_rows", dtype, index, index, INT32)
+        yield fold(("Summed",), dtype, index)
         if dtype != COMPLEX:
-            yield extremes.instance(
-                product_types(dtype, dtype, dtypes.widened(dtype), index, index), "Extreme", True, 8, 4
-            )
-    yield extremes.instance(product_types(HALF, FLOAT32, FLOAT32), "Won", INT32, 32, 1)
+            yield fold(("Extreme", True), dtype, index)
+    yield from (fold(("Won", INT32), FLOAT32, INT32), *batch.instances(HALF))
     yield from (selection.instance("measure_rows", INT32), entries.instance("find_entries", INT32, INT64))
 
 

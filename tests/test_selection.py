@@ -5,7 +5,20 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
-from support import BFLOAT16, assert_holds, assert_product, matrix_on, put, random_dense, with_row_lengths
+from support import (
+    BFLOAT16,
+    EXACT,
+    FLOATING,
+    assert_holds,
+    assert_product,
+    assert_same,
+    matrix_on,
+    precise,
+    put,
+    random_dense,
+    with_row_lengths,
+)
+from tensors import Placed
 
 import sparsegpu as sg
 
@@ -32,14 +45,35 @@ def test_every_size_of_value(device, dtype):
         assert_holds(matrix[key], dense[key])
 
 
-def test_many_rows_of_every_length_then_both_products(device):
+@pytest.mark.parametrize("count", [300, 9001, 20_000])
+def test_many_rows_of_every_length_then_both_products(device, count):
     source = with_row_lengths([0, 0, 1, 7, 40, 300, 0, 9000] * 10, 10_000)
-    rows = np.random.default_rng(0).choice(80, 9001, p=np.tile([1, 1, 1, 1, 1, 0.98, 1, 0.02], 10) / 70)
+    rows = np.random.default_rng(0).choice(80, count, p=np.tile([1, 1, 1, 1, 1, 0.98, 1, 0.02], 10) / 70)
     batch, expected = sg.CSRArray(source, device=device)[put(rows, device)], source[rows]
     assert (batch.get() != expected).nnz == 0
-    weights, gradient = random_dense((10_000, 8)), random_dense((9001, 8))
-    assert_product(batch @ weights, expected, weights)
-    assert_product(batch.T @ gradient, expected.T, gradient)
+    assert ("needs no plan" in sg.explain(batch.T, np.ones(count))) == (device == "cuda" and count < 20_000)
+    for width in 1, 6, 128:
+        weights, gradient = random_dense((10_000, width)), random_dense((count, width))
+        assert_product(batch @ weights, expected, weights)
+        assert_product(result := batch.T @ gradient, expected.T, gradient)
+        assert_same(batch.T @ gradient, result)
+
+
+@pytest.mark.parametrize("dtype", FLOATING + EXACT[:2] + EXACT[4:5], ids=str)
+def test_a_minibatch_keeps_the_rules_of_the_product(device, dtype):
+    (matrix, dense), rng = matrix_on(device, 300, 200, dtype, 0.4), np.random.default_rng(dtype.itemsize)
+    batch, dense = matrix[::-1], dense[::-1]
+    for own, filled in (batch, dense), (batch.T, dense.T):
+        b, old = (random_dense((rows, 12), dtype, seed=rows) for rows in filled.shape[::-1])
+        if dtype in EXACT:
+            assert_same(own @ b, filled @ b)
+            continue
+        assert_product(put(b.T, device) @ own.T, b.T, filled.T)
+        out = Placed(old, device, rng, 0.4)
+        sg.matmul(own, Placed(b, device, rng, 0.4).array, out.array, alpha=-2, beta=0.5)
+        assert_product(out.values(), filled, b, -2, 0.5, old)
+        b[3] = np.nan
+        assert_same(np.isnan(precise(own @ b))[:, 0], filled[:, 3] != 0)
 
 
 def test_indices_of_any_library_type_and_stride(device):

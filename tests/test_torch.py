@@ -1,6 +1,7 @@
 """`sparsegpu.torch`: gradients, autocast, compiling and the sparse layer."""
 
 import copy
+import functools
 import gc
 import io
 import weakref
@@ -9,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from support import matrix_on, random_dense, with_row_lengths
-from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import sparsegpu as sg
@@ -17,6 +17,10 @@ from sparsegpu.sparse import torch_operators
 from sparsegpu.torch import SparseLinear, sddmm, spmm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+
+# Along random directions, since a whole Jacobian takes hundreds of waits for the GPU.
+gradcheck = functools.partial(torch.autograd.gradcheck, fast_mode=True)
+gradgradcheck = functools.partial(torch.autograd.gradgradcheck, fast_mode=True)
 
 
 def learned(device, *shape, dtype="float64", seed=1):

@@ -12,7 +12,7 @@ from sparsegpu.runtime.dtypes import DType, precise
 
 _MOST_RESTARTS = 1000
 _RESOLVED = 1e-7  # of the largest singular value of a block: what its Gram matrix can tell from zero
-_KEPT, _GROWN = 2, 18
+_SPARE, _GROWN = 32, 288  # vectors kept at a restart beyond those wanted, and added before the next
 
 
 class Space(NamedTuple):
@@ -62,18 +62,18 @@ def largest_eigenpairs(
 ) -> tuple[Any, Any]:
     """Eigenvalues on the host, largest first, and their vectors as columns. `apply` takes `width` columns at a time.
 
-    Each residual is at most `tolerance` times its eigenvalue, or is lost in the rounding of the largest one.
+    Each residual is at most `tolerance` times its eigenvalue, unless rounding prevents that.
     """
     xp, noise = space.xp, 100 * np.finfo(space.dtype).eps
-    kept = -(-(count + _KEPT * 16) // width) * width
-    most = kept + max(_GROWN * 16, count, 4 * width) // width * width
+    kept = -(-(count + _SPARE) // width) * width
+    most = kept + max(_GROWN, count, 4 * width) // width * width
     if size <= most + width:
         blocks = [apply(xp.eye(size, min(width, size - at), -at, space.dtype)) for at in range(0, size, width)]
         values, vectors = _ritz_pairs(xp, xp.concatenate(blocks, axis=1))
         return values[:count], vectors[:, :count].astype(space.dtype, order="C")
 
     basis, projected = xp.empty((most, size), space.dtype), xp.zeros((most, most), precise(space.dtype))
-    block, filled = orthonormal(space, space.random(size, width))[0], 0
+    block, filled, least = orthonormal(space, space.random(size, width))[0], 0, np.inf
     for _ in range(_MOST_RESTARTS):
         for end in range(filled + width, most + 1, width):
             basis[end - width : end] = block.T
@@ -84,8 +84,13 @@ def largest_eigenpairs(
         tails = on_host(vectors[-width:, :count])
         residuals = np.sqrt(abs(np.einsum("ik,ij,jk->k", tails.conj(), leftover, tails, optimize=True)))
         wanted, floor = values[:count], noise * abs(values[0])
+        limits = np.where(wanted > floor, tolerance * wanted, floor)
+        # The operator's own rounding shows as a lack of symmetry. Near that level, progress may end.
+        corner = on_host(projected[-width:, -width:])
+        is_near_rounding = (residuals <= limits + 1000 * np.linalg.norm(corner - corner.conj().T)).all()
+        has_stalled, least = is_near_rounding and residuals.max() >= least, min(least, residuals.max())
         basis[:kept], filled = vectors[:, :kept].T.astype(space.dtype) @ basis, kept
-        if (residuals <= np.where(wanted > floor, tolerance * wanted, floor)).all():
+        if has_stalled or (residuals <= limits).all():
             return wanted, basis[:count].T.copy()
         projected[:kept, :kept] = xp.asarray(np.diag(values[:kept]))
     raise RuntimeError(f"the iteration did not converge in {_MOST_RESTARTS} restarts")

@@ -168,6 +168,18 @@ __device__ T from_partner(T value, int distance) {
   return shuffle_words(value, [=](unsigned word) { return __shfl_xor_sync(kAllLanes, word, distance); });
 }
 
+// The sum of `value` over this lane and those below it.
+template <class T>
+__device__ T running_sum(T value) {
+  const int lane = threadIdx.x % kWarp;
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const T below = from_lane<kWarp>(value, lane - distance);
+    if (lane >= distance) value += below;
+  }
+  return value;
+}
+
 // For kernels whose threads take turns over a list.
 __device__ inline int64 first_turn() { return int64(blockIdx.x) * kBlock + threadIdx.x; }
 __device__ inline int64 turn_length() { return int64(gridDim.x) * kBlock; }

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from sparsegpu.runtime.devices import HOST, device_name, hardware
 from sparsegpu.runtime.kernels import BLOCK
 from sparsegpu.runtime.views import View, c_strides
+from sparsegpu.sparse.batch import Batch
 from sparsegpu.sparse.formats.gather import Gather
 from sparsegpu.sparse.product import Product
 from sparsegpu.sparse.race import Race
@@ -31,25 +32,28 @@ def _on_gpu(product: Product) -> Iterator[str]:
         yield "Copy: the dense operand goes to the GPU and the result comes back, since it is on the host."
         strides = dense.strides if dense.is_compact() else dense.owner.copy(order="K").strides
         dense = View(0, dense.shape, strides, dense.dtype, storage.device, None)
-    if product.transposed:
-        yield "Matrix: its transpose is used, as a second CSR that is built once and cached."
-        if storage.writers:
-            yield "Copy: its values are reordered at each call, since they may be written from outside."
     out = View(0, product.shape, c_strides(product.shape, dtype.itemsize), dtype, storage.device, None)
     with storage.queue() as queue:
         operand, result = dense.leading(product.axis), out.leading(product.axis)
-        pattern, ready = storage.pattern_for(product.transposed, queue), product.tuned(queue, operand)
-        matrix = ready.format if ready else pattern
-        route = route_for(queue, matrix, storage.dtype, operand, result, overlaps=False, blends=False)
-    if route.why_pack:
-        yield f"Copy: the dense operand is transposed or packed into a temporary, since {route.why_pack}."
+        ready, (matrix, _) = product.tuned(queue, operand), product.operands(queue, operand)
+        copies, launcher = route_for(queue, matrix, storage.dtype, operand, result, overlaps=False, blends=False)
+    if product.transposed and isinstance(matrix, Batch):
+        yield "Copy: the matrix's entries are grouped by column at each call."
+    elif product.transposed:
+        yield "Matrix: its transpose is used, as a second CSR that is built once and cached."
+        if storage.writers:
+            yield "Copy: its values are reordered at each call, since they may be written from outside."
+    if copies.why_pack:
+        yield f"Copy: the dense operand is transposed or packed into a temporary, since {copies.why_pack}."
     if ready:
         yield from _race(ready.race)
-    elif isinstance(route.launcher, Gather):
-        yield from _gather(route.launcher, pattern.lengths)
-    if route.why_stage:
-        yield f"Copy: the result is transposed out of a temporary, since {route.why_stage}."
-    if not route.why_pack and not route.why_stage:
+    elif isinstance(launcher, Gather):
+        yield from _gather(launcher, storage.pattern_for(product.transposed).lengths)
+    else:
+        yield "Kernel: the one that needs no plan, since the matrix is a small selection of rows."
+    if copies.why_stage:
+        yield f"Copy: the result is transposed out of a temporary, since {copies.why_stage}."
+    if not copies.why_pack and not copies.why_stage:
         yield "No change of layout is needed."
 
 

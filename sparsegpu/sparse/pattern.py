@@ -49,6 +49,8 @@ class Plans:
 
 
 class Pattern(Lasting):
+    is_batch = False  # whether its products go unplanned: see batch.py
+
     def __init__(self, shape: tuple[int, int], indices: Any, indptr: Any, lengths: RowLengths, device: int) -> None:
         super().__init__(device)
         self.shape, self.nnz = shape, len(indices)

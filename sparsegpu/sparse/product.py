@@ -15,9 +15,8 @@ from sparsegpu.runtime.libraries import as_output
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import Shape, View
 from sparsegpu.sparse import spmm
-from sparsegpu.sparse.formats.base import Format
-from sparsegpu.sparse.pattern import Pattern
-from sparsegpu.sparse.route import route_for
+from sparsegpu.sparse.batch import Batch
+from sparsegpu.sparse.route import Matrix, route_for
 from sparsegpu.sparse.storage import Storage
 from sparsegpu.sparse.tuning import Ready, TunedStorage
 
@@ -125,9 +124,15 @@ class Product:
             return self.storage.ready_for(queue, self.transposed, dense)
         return None
 
-    def _operands(self, queue: Queue, dense: View) -> tuple[Pattern | Format, View]:
-        ready = self.tuned(queue, dense)
-        return (ready.format, ready.values.view) if ready else self.storage.operands_for(queue, self.transposed)
+    def operands(self, queue: Queue, dense: View) -> tuple[Matrix, View]:
+        """What multiplies, and its values."""
+        storage = self.storage
+        if ready := self.tuned(queue, dense):
+            return ready.format, ready.values.view
+        if storage.pattern.is_batch:
+            pattern, values = storage.operands_for(queue, False)
+            return Batch(pattern, self.transposed), values
+        return storage.operands_for(queue, self.transposed)
 
     def _run_on_gpu(
         self, queue: Queue, target: View, alpha: Scalar, beta: Scalar, algorithm: str, is_new: bool
@@ -145,7 +150,7 @@ class Product:
                 overlaps = rows.may_overlap(dense) or rows.may_overlap(values)
                 spmm.multiply_pattern(queue, pattern, values, dense, rows, alpha, beta, overlaps)
             else:
-                matrix, values = self._operands(queue, dense)
+                matrix, values = self.operands(queue, dense)
                 overlaps = not is_new and (rows.may_overlap(dense) or rows.may_overlap(values))
                 route = route_for(queue, matrix, self.storage.dtype, dense, rows, overlaps, beta != 0)
                 route.run(queue, values, dense, rows, alpha, beta)

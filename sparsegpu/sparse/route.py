@@ -1,15 +1,21 @@
 """The way through a format for one layout of operands: which copies, then which kernel."""
 
+import functools
+from typing import NamedTuple
+
 from sparsegpu.dense.copy import copy, packed
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.dtypes import DType, Scalar
 from sparsegpu.runtime.queues import Queue
-from sparsegpu.runtime.views import View, c_strides
-from sparsegpu.sparse.formats.base import Format
+from sparsegpu.runtime.views import Layout, Shape, View, c_strides
+from sparsegpu.sparse.batch import Batch
+from sparsegpu.sparse.formats.base import Format, Launcher
 from sparsegpu.sparse.formats.gather import Gather
 from sparsegpu.sparse.pattern import Pattern
 
 FEW_RESULTS = 1 << 16  # scattering this many costs less than launching a transpose
+
+Matrix = Pattern | Format | Batch  # a pattern by itself goes to the plain gather
 
 
 def why_pack(dense: View) -> str | None:
@@ -44,38 +50,54 @@ def _matrix_to_come(view: View, dtype: DType | None) -> View:
     """The matrix that the kernel will see: `view`, or a C-order temporary of `dtype`."""
     matrix = view.as_matrix() if dtype is None else None
     if matrix is not None:
-        matrix.owner = None  # a route outlives the arrays that it is planned for
         return matrix
     shape, dtype = (view.shape[0], view.size // view.shape[0]), dtype or view.dtype
     return View(0, shape, c_strides(shape, dtype.itemsize), dtype, view.device, None)
 
 
-class Route:
-    def __init__(
-        self,
-        queue: Queue,
-        matrix: Pattern | Format,
-        value_type: DType,
-        dense: View,
-        out: View,
-        overlaps: bool,
-        blends: bool,
-    ) -> None:
-        self.why_pack, self.why_stage = why_pack(dense), why_stage(out, overlaps)
-        # The temporary holds the product alone. The old values of `out` join it in the copy back.
-        self._staged_type = dtypes.widened(dtypes.product_type(value_type, dense.dtype)) if blends else out.dtype
-        source = _matrix_to_come(dense, dense.dtype if self.why_pack else None)
-        target = _matrix_to_come(out, self._staged_type if self.why_stage else None)
-        if isinstance(matrix, Format):
-            self.launcher = matrix.bind(queue, value_type, source, target)
-        else:
-            self.launcher = Gather(queue, matrix, value_type, source, target)
+class Copies(NamedTuple):
+    """All of a route that does not depend on the sparse matrix."""
+
+    why_pack: str | None
+    why_stage: str | None
+    staged_type: DType
+    source: View  # the matrices that the kernel sees, at an address with the right alignment
+    target: View
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_copies(
+    device: int,
+    value_type: DType,
+    shape: Shape,
+    rows: int,
+    layouts: tuple[Layout, Layout],
+    overlaps: bool,
+    blends: bool,
+) -> Copies:
+    dense, out = (
+        View(layout.alignment, own, layout.strides, layout.dtype, device, None)
+        for own, layout in zip((shape, (rows, *shape[1:])), layouts, strict=True)
+    )
+    packs, stages = why_pack(dense), why_stage(out, overlaps)
+    # The temporary holds the product alone. The old values of `out` join it in the copy back.
+    staged = dtypes.widened(dtypes.product_type(value_type, dense.dtype)) if blends else out.dtype
+    source, target = (
+        _matrix_to_come(dense, dense.dtype if packs else None),
+        _matrix_to_come(out, staged if stages else None),
+    )
+    return Copies(packs, stages, staged, source, target)
+
+
+class Route(NamedTuple):
+    copies: Copies
+    launcher: Launcher
 
     def run(self, queue: Queue, values: View, dense: View, out: View, alpha: Scalar, beta: Scalar) -> None:
-        if self.why_pack:
+        if self.copies.why_pack:
             dense = packed(queue, dense)
-        if self.why_stage:
-            staged = queue.scratch(out.shape, self._staged_type)
+        if self.copies.why_stage:
+            staged = queue.scratch(out.shape, self.copies.staged_type)
             self.launcher.run(queue, values.pointer, dense.pointer, staged.pointer, alpha, 0)
             copy(queue, staged, out, beta)
         else:
@@ -83,7 +105,15 @@ class Route:
 
 
 def route_for(
-    queue: Queue, matrix: Pattern | Format, value_type: DType, dense: View, out: View, overlaps: bool, blends: bool
+    queue: Queue, matrix: Matrix, value_type: DType, dense: View, out: View, overlaps: bool, blends: bool
 ) -> Route:
-    key = value_type, dense.shape, dense.layout, out.layout, overlaps, blends
-    return matrix.routes.get(key, lambda: Route(queue, matrix, value_type, dense, out, overlaps, blends))
+    key = value_type, dense.shape, out.shape[0], (dense.layout, out.layout), overlaps, blends
+
+    def build() -> Route:
+        copies = _plan_copies(queue.device, *key)
+        operands = value_type, copies.source, copies.target
+        return Route(
+            copies, Gather(queue, matrix, *operands) if isinstance(matrix, Pattern) else matrix.bind(queue, *operands)
+        )
+
+    return build() if isinstance(matrix, Batch) else matrix.routes.get(key, build)

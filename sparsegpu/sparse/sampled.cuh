@@ -14,7 +14,6 @@ struct SampleArguments {
   Out* out;
   int64 x_stride, y_stride;  // in bytes, between rows
   int64 depth;
-  int64 adds;  // whether `out` holds the sums over an earlier part of the rows
 };
 
 // From sums[entry] spread over a group's lanes, to the total of each lane's own entry.
@@ -83,5 +82,5 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks) sample(const __grid_c
     }
   }
   const Sum total = own_total(sums);
-  if (own == entry) a.out[entry] = convert<Out>(a.adds ? Sum(total + convert<Sum>(a.out[entry])) : total);
+  if (own == entry) a.out[entry] = convert<Out>(total);
 }

@@ -15,12 +15,10 @@ from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import WIDEST_ACCESS, View
 from sparsegpu.sparse.entries import marked, marked_type
-from sparsegpu.sparse.formats.gather_settings import power_of_two
+from sparsegpu.sparse.formats.gather_settings import LINE, power_of_two
 from sparsegpu.sparse.pattern import Pattern, entry_rows
 
 _HOST_TERMS = 1 << 20  # gathered at once on the CPU
-_FORCE = None
-_SLAB = 1 << 40
 
 
 class SampleShape(NamedTuple):
@@ -32,13 +30,13 @@ class SampleShape(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def choose_shape(depth: int, vector: int) -> SampleShape:
-    if _FORCE:
-        return SampleShape(*_FORCE)
+def choose_shape(depth: int, vector: int, is_light: bool) -> SampleShape:
+    """Fitted in float32 on an H200. Other types, and masks, need more registers than `is_light` allows."""
     in_row = power_of_two(depth / vector)
-    lanes = min(in_row, 8)
-    loads = min(in_row // lanes, 4)
-    return SampleShape(lanes, vector, loads, min(lanes, 4 // loads), 1)
+    if in_row > LINE:
+        return SampleShape(LINE, vector, 2, 2, 5 if is_light else 3)
+    loads = 2 if in_row == LINE else 1
+    return SampleShape(in_row // loads, vector, loads, min(in_row, 2 // loads), 6 if is_light else 4)
 
 
 @functools.cache
@@ -72,16 +70,13 @@ def sample(queue: Queue | None, pattern: Pattern, x: View, y: View, out: View, w
         return
     x, y = _with_whole_rows(queue, x, dtype), _with_whole_rows(queue, y, dtype)
     aligned = math.gcd(WIDEST_ACCESS, x.pointer, y.pointer, x.strides[0], y.strides[0], depth * dtype.itemsize)
-    shape = choose_shape(min(depth, _SLAB), max(aligned // dtype.itemsize, 1))
+    shape = choose_shape(depth, max(aligned // dtype.itemsize, 1), dtype.itemsize == 4 and not winners)
     types = pattern.indices.dtype, pattern.indptr.dtype, dtype, out.dtype
     kernel = kernels.load(instance(*types, shape, winners is not None), queue.device)
     queue.uses(pattern)
-    structure, grid = marked(queue, pattern), (-(-pattern.nnz // kernels.BLOCK), 1, 1)
-    for start in range(0, depth or 1, _SLAB):
-        skipped = start * dtype.itemsize
-        pointers = x.pointer + skipped, y.pointer + skipped, winners.pointer if winners else 0, out.pointer
-        sizes = x.strides[0], y.strides[0], min(_SLAB, depth - start), start > 0
-        kernel.launch(queue, grid, structure + struct.pack("4Q4q", *pointers, *sizes))
+    arrays = x.pointer, y.pointer, winners.pointer if winners else 0, out.pointer
+    arguments = marked(queue, pattern) + struct.pack("4Q3q", *arrays, x.strides[0], y.strides[0], depth)
+    kernel.launch(queue, (-(-pattern.nnz // kernels.BLOCK), 1, 1), arguments)
 
 
 def _on_host(pattern: Pattern, x: View, y: View, out: View, winners: View | None, compute: DType) -> None:

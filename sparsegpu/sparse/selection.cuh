@@ -26,17 +26,6 @@ struct MeasureArguments {
   Measures* measures;
 };
 
-// The sum of `value` over this lane and those below it.
-__device__ inline int64 running_sum(int64 value) {
-  const int lane = threadIdx.x % kWarp;
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int64 below = from_lane<kWarp>(value, lane - distance);
-    if (lane >= distance) value += below;
-  }
-  return value;
-}
-
 // One block checks the rows, adds up their lengths and classes them, so that the host waits only once.
 template <class Offset>
 __global__ void __launch_bounds__(kMeasurers) measure_rows(const __grid_constant__ MeasureArguments<Offset> a) {

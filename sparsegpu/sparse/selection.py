@@ -16,6 +16,7 @@ from sparsegpu.runtime.dtypes import INT64, DType
 from sparsegpu.runtime.libraries import as_view
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import View
+from sparsegpu.sparse.batch import is_small
 from sparsegpu.sparse.entries import derived, filtered
 from sparsegpu.sparse.pattern import Pattern, index_type
 from sparsegpu.sparse.row_lengths import OCTAVES, RowLengths
@@ -118,7 +119,9 @@ def _rows(queue: Queue | None, pattern: Pattern, values: Any, rows: Any) -> Stor
     arguments = chosen + struct.pack("5Qq", *[array.data.ptr for array in (values, indices, *new)], nnz)
     copy = kernels.load(instance("copy_rows", values.dtype, indices.dtype, indptr.dtype, offset), queue.device)
     copy.launch(queue, kernels.grid_for(max(nnz // _ENTRIES_EACH, len(rows))), arguments)
-    return Storage(Pattern(shape, *new[1:], RowLengths(len(rows), nnz, longest, tuple(counts)), queue.device), new[0])
+    selected = Pattern(shape, *new[1:], RowLengths(len(rows), nnz, longest, tuple(counts)), queue.device)
+    selected.is_batch = is_small(selected)
+    return Storage(selected, new[0])
 
 
 def _columns(queue: Queue | None, pattern: Pattern, values: Any, columns: Any) -> Storage:
