@@ -1,8 +1,11 @@
+import os
+
 import hypothesis
 import pytest
 
 from sparsegpu.runtime.devices import why_no_gpu
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # parallel workers inherit it, or their BLAS threads would fight
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
@@ -11,13 +12,29 @@ from support import ROOT, random_sparse, run_python, run_script
 PAGES = sorted(ROOT.glob("docs/*.md"))
 
 
+def run_notebook(path, device, **settings):
+    """`settings` replace the notebook's own, which are set in one line of its first cell."""
+    cells = [cell for cell in json.loads(path.read_text("utf-8"))["cells"] if cell["cell_type"] == "code"]
+    code, lines = "\n".join("".join(cell["source"]) for cell in cells), [f"{n} = {v!r}" for n, v in settings.items()]
+    code = re.sub(r"(?m)^[A-Z ,=]+ = None.*", lambda found: "\n".join([found[0], *lines]), code, count=1)
+    assert f"computed on {device}" in run_script(code, SPARSEGPU_DEVICE=device, MPLBACKEND="agg")
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_a_notebook_runs(device, path):
-    cells = [cell for cell in json.loads(path.read_text("utf-8"))["cells"] if cell["cell_type"] == "code"]
-    printed = run_script(
-        "\n".join("".join(cell["source"]) for cell in cells), SPARSEGPU_DEVICE=device, MPLBACKEND="agg"
-    )
-    assert f"computed on {device}" in printed
+    run_notebook(path, device)
+
+
+@pytest.mark.parametrize(
+    ("name", "matrix"), [("graph_network", "GRAPH"), ("principal_components", "COUNTS"), ("minibatches", "SAMPLES")]
+)
+def test_a_notebook_takes_the_users_files(device, name, matrix, tmp_path):
+    counts, labels, features = (str(tmp_path / file) for file in ("counts.mtx", "labels.npy", "features.npy"))
+    scipy.io.mmwrite(counts, scipy.sparse.coo_array(random_sparse(60, 60, "uint8")))
+    np.save(labels, np.resize(["red", "green", "blue"], 60))
+    np.save(features, random_sparse(60, 5, "float64"))
+    settings = {matrix: counts, "LABELS": labels, "FEATURES": features, "TRANSPOSE": True}
+    run_notebook(ROOT / "notebooks" / f"{name}.ipynb", device, **settings)
 
 
 def test_the_readme_example_runs(device):

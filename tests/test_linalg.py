@@ -80,7 +80,7 @@ def hard_matrices():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize(("name", "dense"), hard_matrices(), ids=lambda it: it if isinstance(it, str) else "")
+@pytest.mark.parametrize(("name", "dense"), list(hard_matrices()), ids=lambda it: it if isinstance(it, str) else "")
 def test_hard_spectra(device, name, dense, dtype):
     assert_svds(dense.astype(dtype), 45, device, center=name in ("large means", "constant columns"))
 

@@ -166,13 +166,11 @@ def network(matrix, layer, x, values):
     return spmm(matrix.T, spmm(matrix, layer(x), values=scores, reduce="max") + hidden)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
-def test_a_compiled_network_has_no_graph_break_and_takes_new_matrices(device, backend):
-    if (device, backend) == ("cpu", "inductor"):
-        pytest.skip("Inductor is tested on the GPU alone")
+def test_a_compiled_network_has_no_graph_break_and_takes_new_matrices(device):
+    backend = "inductor" if device == "cuda" else "aot_eager"  # on the CPU, Inductor needs a C++ compiler
     torch.compiler.reset()
     compiled, layer = torch.compile(network, fullgraph=True, backend=backend), sparse_layer(device, 7, 4)[0]
-    for rows in range(6, 9 if backend == "inductor" else 20):  # more than the limit on recompiling
+    for rows in range(6, 20):  # more than the limit on recompiling
         matrix, x = matrix_on(device, rows, 5, density=0.6, seed=rows)[0], learned(device, 5, 7, dtype="float32")
         values = learned(device, matrix.nnz, dtype="float32")
         ours, theirs = compiled(matrix.copy(), layer, x, values), network(matrix, layer, x, values)
