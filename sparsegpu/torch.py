@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,7 +73,7 @@ class SparseLinear(torch.nn.Module):
     def _pattern_of(self, indices: Tensor, indptr: Tensor) -> CSRArray:
         parts = torch.ones_like(indices, dtype=torch.bool), indices, indptr
         pattern = CSRArray(parts, (self.out_features, self.in_features), device=indices.device)
-        if pattern.nnz != len(indices) or not torch.equal(pattern.to_torch().col_indices().long(), indices.long()):
+        if not np.array_equal(pattern.get().indices, indices.cpu()):
             raise ValueError("indices must be sorted and distinct in each row")
         return pattern
 

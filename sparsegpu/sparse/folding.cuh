@@ -6,7 +6,7 @@
 #pragma once
 #include "sparse/formats/product_types.cuh"
 
-constexpr int kMostSteps = 48;  // of a group in a team; a longer row would keep its block waiting
+constexpr int kMostSteps = 64;  // of a group in a team; a longer row would keep its block waiting
 
 template <class Types>
 struct FoldArguments {
@@ -85,7 +85,7 @@ __device__ Folds<Fold, kVector> fold_in_warp(const FoldArguments<Types>& a, int6
 }
 
 template <class Types, class Fold, int kTeam, int kLanes, int kVector>
-__global__ void __launch_bounds__(kBlock) fold_rows(const __grid_constant__ FoldArguments<Types> a) {
+__global__ void __launch_bounds__(kBlock, sizeof(Fold) <= 4 ? 5 : 2) fold_rows(const __grid_constant__ FoldArguments<Types> a) {
   static_assert(kLanes <= kTeam && kTeam <= kWarp, "a team is whole groups inside one warp");
   using Own = Folds<Fold, kVector>;
   constexpr int kWarps = kBlock / kWarp;

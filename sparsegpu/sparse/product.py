@@ -147,17 +147,20 @@ class Product:
             dense, rows = dense.leading(self.axis), out.leading(self.axis)
             if algorithm == "cusparse":
                 pattern, values = self.storage.operands_for(queue, self.transposed)
-                overlaps = rows.may_overlap(dense) or rows.may_overlap(values)
-                spmm.multiply_pattern(queue, pattern, values, dense, rows, alpha, beta, overlaps)
+                spmm.multiply_pattern(queue, pattern, values, dense, rows, alpha, beta, _overlaps(rows, dense, values))
             else:
                 matrix, values = self.operands(queue, dense)
-                overlaps = not is_new and (rows.may_overlap(dense) or rows.may_overlap(values))
+                overlaps = not is_new and _overlaps(rows, dense, values)
                 route = route_for(queue, matrix, self.storage.dtype, dense, rows, overlaps, beta != 0)
                 route.run(queue, values, dense, rows, alpha, beta)
         else:
             scale(queue, out, beta)
         if target.device == HOST:
             transfer.download(queue, out, target)
+
+
+def _overlaps(out: View, dense: View, values: View) -> bool:
+    return out.may_overlap(dense) or out.may_overlap(values)
 
 
 def check_device(storage: Storage, view: View, name: str) -> None:
