@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparsegpu.dense import call, engine
-from sparsegpu.dense.lanczos import Space, largest_eigenpairs, on_host, orthonormal
+from sparsegpu.dense.lanczos import Space, dominant_space, on_host, orthonormal
 from sparsegpu.dense.operators import Binary
 from sparsegpu.dense.terms import Factor, Term
 from sparsegpu.runtime import dtypes
@@ -24,11 +24,7 @@ __all__ = ["aslinearoperator", "svds"]
 _on_cpu, _on_gpu = Deferred("scipy.sparse.linalg"), Deferred("cupyx.scipy.sparse.linalg")
 
 _TOLERANCES = {4: 1e-4, 8: 1e-9}  # of a residual over its singular value, by the size of a real number
-_FLOOR = 1e-6  # of the matrix's norm: the most that rounding may add to a residual
-_NARROW, _WIDE = (
-    16,
-    32,
-)  # blocks; wider ones need more arithmetic to converge, and narrower ones read the matrix more often
+_FLOOR = 1e-12  # of the matrix's norm: what rounding in double precision may add to a residual
 
 
 def _subtract_means(queue: Queue | None, inputs: list[View], target: View) -> None:
@@ -81,7 +77,7 @@ def svds(A: CSRArray, k: int, *, center: bool = False, seed: Any = None) -> tupl
     """`U, s, Vt` for the `k` largest singular values, largest first, on A's device.
 
     `center` subtracts each column's mean, without densifying. Each triplet's residual is checked to be at most
-    `1e-4 * s` in single precision or `1e-9 * s` in double, plus at most `1e-6` of A's norm.
+    `1e-4 * s` in single precision or `1e-9 * s` in double, plus `1e-12` of A's norm.
     """
     products, device = _Products(checked_matrix(A, "A"), bool(center)), A._storage.device
     if not hasattr(k, "__index__"):
@@ -101,7 +97,7 @@ def svds(A: CSRArray, k: int, *, center: bool = False, seed: Any = None) -> tupl
                 u, s, vt = found
                 return u.astype(dtype, copy=False), space.xp.asarray(s.astype(dtypes.real(dtype))), vt.astype(dtype)
     raise ValueError(
-        "A holds an infinity or NaN, or numbers so large, small or far apart that float64 can't resolve them"
+        "A holds an infinity or NaN, or numbers so large or small that their fourth powers leave float64's range"
     )
 
 
@@ -110,12 +106,8 @@ def _triplets(products: _Products, space: Space, k: int) -> tuple[Any, Any, Any]
     (rows, columns), tolerance = products.matrix.shape, _TOLERANCES[dtypes.real(products.dtype).itemsize]
     is_tall = rows >= columns
     out, back = (products.forward, products.adjoint) if is_tall else (products.adjoint, products.forward)
-    for width in dict.fromkeys([_NARROW] if k <= _NARROW else [_WIDE, max(k, _WIDE)]):
-        squares, short = largest_eigenpairs(space, lambda x: back(out(x)), min(rows, columns), k, width, tolerance / 2)
-        # A block finds at most its width in copies of one value. If it found that many, there may be more.
-        repeats = squares[width - 1 :] >= squares[: max(k - width + 1, 0)] * (1 - 10 * tolerance)
-        if not (repeats & (squares[width - 1 :] * (1 - tolerance) > max(squares[-1], 0))).any():
-            break
+    is_last_try = space.dtype == dtypes.precise(space.dtype)
+    short = dominant_space(space, lambda x: back(out(x)), min(rows, columns), k, tolerance / 2, is_last_try)
 
     image = out(short)
     long = orthonormal(space, image)[0]
@@ -126,7 +118,7 @@ def _triplets(products: _Products, space: Space, k: int) -> tuple[Any, Any, Any]
     if products.center:
         norm += np.sqrt(rows) * np.linalg.norm(on_host(products.matrix.mean(axis=0).astype(space.dtype)))
     misses = (back(long) - short * space.put(s)).astype(dtypes.precise(space.dtype)) / (norm or 1)
-    rounding = np.fmin(_FLOOR, 1000 * np.finfo(products.dtype).eps * s[0] / s)
-    if not (on_host(space.xp.linalg.norm(misses, axis=0)) <= tolerance * s / (norm or 1) + rounding).all():
+    allowed = tolerance * s / (norm or 1) + (_FLOOR if is_last_try else -np.finfo(space.dtype).eps)
+    if not (on_host(space.xp.linalg.norm(misses, axis=0)) <= allowed).all():
         return None
     return (long, s, short.conj().T) if is_tall else (short, s, long.conj().T)

@@ -28,6 +28,32 @@ def sddmm(A: CSRArray, X: Tensor, Y: Tensor) -> Tensor:
     return torch_calls.sample(checked_matrix(A, "A")._lent, A._transposed, X, Y)
 
 
+class _Pattern:
+    """A matrix with the structure that two tensors held when it was made."""
+
+    def __init__(self, shape: tuple[int, int], indices: Tensor, indptr: Tensor) -> None:
+        self._copies = indices.clone(), indptr.clone()
+        ones = torch.ones_like(indices, dtype=torch.bool)
+        self.matrix = CSRArray((ones, *self._copies), shape, device=indices.device, copy=False)
+        if not np.array_equal(self.matrix.get().indices, indices.cpu()):
+            raise ValueError("indices must be sorted and distinct in each row")
+        self._tensors, self._versions = (indices, indptr), _versions(indices, indptr)
+
+    def follows(self, indices: Tensor, indptr: Tensor) -> bool:
+        """Whether they still hold it. Only tensors that were replaced or written to are compared."""
+        are_same = indices is self._tensors[0] and indptr is self._tensors[1]
+        if are_same and (torch.compiler.is_compiling() or _versions(indices, indptr) == self._versions):
+            return True
+        if indices.device != self._copies[0].device or not all(map(torch.equal, (indices, indptr), self._copies)):
+            return False
+        self._tensors, self._versions = (indices, indptr), _versions(indices, indptr)
+        return True
+
+
+def _versions(*tensors: Tensor) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
 class SparseLinear(torch.nn.Module):
     """A linear layer that stores and trains only the nonzero weights. Make one with `from_dense`.
 
@@ -37,17 +63,19 @@ class SparseLinear(torch.nn.Module):
     indices: Tensor
     indptr: Tensor
     bias: torch.nn.Parameter | None
+    _pattern: _Pattern | None
 
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, not {type(linear).__name__}")
-        weight, bias = linear.weight.detach(), linear.bias
+        # A pruning hook keeps the weight in two parts, and brings `weight` up to date only in `forward`.
+        learned, bias = getattr(linear, "weight_orig", linear.weight), linear.bias
+        mask = getattr(linear, "weight_mask", None)
+        weight: Tensor = linear.weight.detach() if mask is None else learned.detach() * mask
         self.out_features, self.in_features = weight.shape
         kept = weight != 0
-        # A pruning hook leaves a computed weight, which needs no gradient if it was made under no_grad.
-        is_trained = getattr(linear, "weight_orig", linear.weight).requires_grad
-        self.values = torch.nn.Parameter(weight[kept], is_trained)
+        self.values = torch.nn.Parameter(weight[kept], learned.requires_grad)
         self.register_parameter(
             "bias", None if bias is None else torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
         )
@@ -62,24 +90,21 @@ class SparseLinear(torch.nn.Module):
         return cls(linear)
 
     def forward(self, input: Tensor) -> Tensor:
-        pattern = self._pattern or self._pattern_of(self.indices, self.indptr)
-        result = torch_calls.multiply(pattern._lent, False, input, True, self.values)
+        if self._pattern is None or not self._pattern.follows(self.indices, self.indptr):
+            self._pattern = self._pattern_of(self.indices, self.indptr)
+        result = torch_calls.multiply(self._pattern.matrix._lent, False, input, True, self.values)
         return result if self.bias is None else result + self.bias.to(result.dtype)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, nnz={len(self.values)}, bias={self.bias is not None}"
 
-    def _pattern_of(self, indices: Tensor, indptr: Tensor) -> CSRArray:
-        parts = torch.ones_like(indices, dtype=torch.bool), indices, indptr
-        pattern = CSRArray(parts, (self.out_features, self.in_features), device=indices.device)
-        if not np.array_equal(pattern.get().indices, indices.cpu()):
-            raise ValueError("indices must be sorted and distinct in each row")
-        return pattern
+    def _pattern_of(self, indices: Tensor, indptr: Tensor) -> _Pattern:
+        return _Pattern((self.out_features, self.in_features), indices, indptr)
 
     def _follow_buffers(self) -> None:
         """Now and not in `forward`, where a compiler would meet it. Buffers that hold nothing yet are left to there."""
-        self._pattern: CSRArray | None = None
+        self._pattern = None
         with contextlib.suppress(ValueError):
             self._pattern = self._pattern_of(self.indices, self.indptr)
 
@@ -95,12 +120,12 @@ class SparseLinear(torch.nn.Module):
         values, indices, indptr = (state_dict.get(prefix + name) for name in ("values", "indices", "indptr"))
         if values is not None and indices is not None and indptr is not None:
             try:
-                self._pattern_of(indices, indptr).with_data(values.detach())
+                self._pattern_of(indices, indptr).matrix.with_data(values.detach())
             except ValueError as error:
                 arguments[-1].append(f"the sparse weight {prefix.rstrip('.')!r} does not fit: {error}")
                 return
             if values.shape != self.values.shape:
-                self.values.data, self.values.grad = self.values.new_empty(values.shape), None
+                self.values = torch.nn.Parameter(self.values.new_empty(values.shape), self.values.requires_grad)
                 self.indices = self.indices.new_empty(indices.shape)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._follow_buffers()

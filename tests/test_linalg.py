@@ -44,10 +44,10 @@ def assert_svds(dense, k, device, center=False):
     dense = precise(dense.toarray() if scipy.sparse.issparse(dense) else dense)
     norm, tolerance = np.linalg.norm(dense, 2), 1e-4 if s.dtype == "float32" else 1e-9
     dense, (u, s, vt) = dense - center * dense.mean(0), map(precise, found)
-    bound = tolerance * s + 1e-6 * norm
+    bound = tolerance * s + 1e-12 * norm
     assert (abs(s - np.linalg.svd(dense, compute_uv=False)[:k]) <= bound).all() and (np.diff(s) <= 0).all()
     for misses in dense @ vt.conj().T - u * s, dense.conj().T @ u - vt.conj().T * s:
-        assert (np.linalg.norm(misses, axis=0) <= bound).all()
+        assert (np.linalg.norm(misses, axis=0) <= bound + 10 * np.finfo(found[1].dtype).eps * norm).all()
     for vectors in u, vt.T:
         np.testing.assert_allclose(vectors.conj().T @ vectors, np.eye(k), atol=tolerance / 10)
     return s
@@ -60,7 +60,7 @@ def test_the_largest_triplets(device, shape, k, dtype, center):
     assert_svds(random_sparse(*shape, dtype, 0.1), k, device, center)
 
 
-def test_double_precision_is_far_better_than_the_floor(device):
+def test_values_are_far_more_accurate_than_residuals(device):
     dense = random_sparse(600, 500, "float64", 0.1)
     np.testing.assert_allclose(assert_svds(dense, 5, device), np.linalg.svd(dense, compute_uv=False)[:5], 1e-12)
 
@@ -75,6 +75,10 @@ def hard_matrices():
     yield "one dominant column", noise * np.where(np.arange(450), 1, 1e4)
     yield "large means", noise + 1000
     yield "constant columns", np.ones((500, 1)) * rng.random(450)
+    yield "large means, in one constant column", np.where(np.arange(450), noise, 2e7)
+    yield "large means, in timestamps", np.where(np.arange(450), noise, 1.7e9 + 1000 * rng.random((500, 1)))
+    yield "timestamps", np.where(np.arange(450), noise, 1.7e9)
+    yield "one value far above", np.diag([3e5, *rng.random(500)])
     yield "tiny", noise * 1e-30
     yield "huge", noise * 1e30
 
@@ -82,7 +86,7 @@ def hard_matrices():
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("name", "dense"), list(hard_matrices()), ids=lambda it: it if isinstance(it, str) else "")
 def test_hard_spectra(device, name, dense, dtype):
-    assert_svds(dense.astype(dtype), 45, device, center=name in ("large means", "constant columns"))
+    assert_svds(dense.astype(dtype), 45, device, center=name.startswith(("large means", "constant")))
 
 
 def test_a_seed_repeats_the_bits_and_counts_become_floats(device):

@@ -78,6 +78,7 @@ def test_sddmm_stays_on_pytorchs_stream_and_does_not_wait():
         result = sg.sddmm(matrix, late, right)
         sums = result @ ones
         assert not stream.query()
+        assert_close(result.data, (precise(x) @ y)[UNEVEN.nonzero()], 10)
         assert_sampled(result, UNEVEN, x, y)
         assert_product(sums, result.get(), np.ones(1500))
 

@@ -84,6 +84,7 @@ def test_indices_of_any_library_type_and_stride(device):
     assert_holds(matrix[torch.arange(11, device=device) > 6], dense[7:])
     assert_holds(matrix[range(2, 5)], dense[2:5])
     assert_holds(matrix[-1], dense[-1:])
+    assert_holds(matrix[matrix.sum(1).argmax()], dense[[dense.sum(1).argmax()]])
     assert_holds(matrix.tuned()[:, np.int32(3)], dense[:, 3:4])
 
 

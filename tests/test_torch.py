@@ -9,7 +9,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import matrix_on, random_dense, with_row_lengths
+from support import matrix_on, random_dense, run_script, with_row_lengths
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import sparsegpu as sg
@@ -111,7 +112,8 @@ def test_the_backward_pass_uses_the_values_of_the_forward_pass(device):
     matrix, values = matrix_on(device, 6, 5, "float64")
     dense, results = learned(device, 5, 3), []
     for _ in range(3):
-        results.append(matrix @ dense)
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            results.append(matrix @ dense)
         matrix.data *= 2
     del matrix
     gc.collect()
@@ -145,7 +147,7 @@ def test_autocast_keeps_float32_gradients(device, reduce, dtype):
 @pytest.mark.parametrize("name", ["product", "sample", "extreme", "sample_winners", "send_back", "look_up"])
 def test_opcheck(device, name):
     matrix = matrix_on(device, 6, 5)[0]
-    key, nnz, dtype = torch.from_numpy(matrix._lent.key), matrix.nnz, torch.float64
+    key, nnz, dtype = matrix._lent.key, matrix.nnz, torch.float64
     values, dense, x = learned(device, nnz), learned(device, 5, 3), learned(device, 6, 3)
     winners = torch_operators.extreme(key, False, values, dense, True, 6, dtype)[1]
     arguments = {
@@ -228,6 +230,46 @@ def test_a_checkpoint_brings_its_own_pattern(device, by_way_of_meta):
         with pytest.raises(RuntimeError, match="does not fit"):
             layer.load_state_dict(source.state_dict() | change)
     assert_close(layer(x), linear(x))
+
+
+def test_the_layer_follows_buffers_that_are_swapped_or_written(device):
+    layer, linear = sparse_layer(device)
+    linear.weight.data = linear.weight.data.flip(0, 1)
+    other, x = SparseLinear.from_dense(linear).state_dict(), torch.randn(3, 7, device=device)
+    before = layer(x)
+    assert_close(torch.func.functional_call(layer, other, x), linear(x))
+    assert_close(layer(x), before)
+    for name, tensor in layer.state_dict().items():
+        tensor.copy_(other[name])
+    assert_close(layer(x), linear(x))
+
+
+def test_training_goes_on_after_a_checkpoint_with_another_pattern(device):
+    layer, x = sparse_layer(device)[0], torch.randn(3, 7, device=device)
+    (loss := layer(x).sum()).backward()
+    layer.load_state_dict(sparse_layer(device, seed=3)[0].state_dict())
+    (layer(x).sum() + loss.detach()).backward()
+    assert_close(layer.values.grad, x.sum(0)[layer.indices])
+
+
+def test_a_layer_from_a_pruning_hook_compiles_for_inference(device):
+    linear, x = prune.l1_unstructured(torch.nn.Linear(7, 4, device=device), "weight", 0.5), torch.randn(3, 7).to(device)
+    linear.weight_orig.data *= 2
+    compiled = torch.compile(SparseLinear.from_dense(linear), fullgraph=True, backend="aot_eager")
+    with torch.inference_mode():
+        assert_close(compiled(x), linear(x))
+
+
+def test_a_matrix_from_before_pytorch_was_imported_carries_gradients(device):
+    script = """
+        import numpy, sparsegpu
+        matrix = sparsegpu.CSRArray(numpy.tri(2))
+        import torch
+        x = torch.ones(2, requires_grad=True)
+        (matrix @ x).sum().backward()
+        print(x.grad.tolist())
+    """
+    assert run_script(script, SPARSEGPU_DEVICE=device) == "[2.0, 1.0]\n"
 
 
 @pytest.mark.gpu

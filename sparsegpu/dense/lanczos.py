@@ -12,6 +12,7 @@ from sparsegpu.runtime.dtypes import DType, precise
 
 _MOST_RESTARTS = 1000
 _RESOLVED = 1e-7  # of the largest singular value of a block: what its Gram matrix can tell from zero
+_NARROW, _WIDE = 16, 32  # blocks; wider ones need more arithmetic, and narrower ones apply the operator more often
 _SPARE, _GROWN = 32, 288  # vectors kept at a restart beyond those wanted, and added before the next
 
 
@@ -57,14 +58,50 @@ def orthonormal(space: Space, block: Any, basis: Any = None) -> tuple[Any, Any]:
             block -= basis.T @ (basis.conj() @ block)
 
 
-def largest_eigenpairs(
+def dominant_space(
+    space: Space, apply: Callable[[Any], Any], size: int, count: int, tolerance: float, in_stages: bool
+) -> Any:
+    """Orthonormal columns that span the eigenvectors of the `count` largest eigenvalues.
+
+    Rounding hides eigenvalues that are far below the largest. `in_stages` finds them, by taking out those above.
+    """
+    xp, eps = space.xp, np.finfo(space.dtype).eps
+    found, largest = xp.empty((size, 0), space.dtype), None
+
+    def outside(block: Any) -> Any:
+        return block - found @ (found.conj().T @ block) if found.shape[1] else block
+
+    while wanted := count - found.shape[1]:
+        values, vectors = _with_every_copy(space, lambda x: outside(apply(outside(x))), size, wanted, tolerance)
+        largest = values[0] if largest is None else largest
+        if in_stages and values[0] > (10 * eps) ** 2 * largest:
+            vectors = vectors[:, : (values >= 100 * eps / tolerance * values[0]).sum()]
+        vectors = orthonormal(space, outside(vectors), found.T)[0] if found.shape[1] else vectors
+        found = xp.concatenate([found, vectors], axis=1)
+    return found
+
+
+def _with_every_copy(
+    space: Space, apply: Callable[[Any], Any], size: int, count: int, tolerance: float
+) -> tuple[Any, Any]:
+    """A block finds at most its width in copies of one value. If it found that many, there may be more."""
+    width = _NARROW if count <= _NARROW else _WIDE
+    values, vectors = _largest_eigenpairs(space, apply, size, count, width, tolerance)
+    last_copies = values[width - 1 :]
+    repeats = last_copies >= values[: len(last_copies)] * (1 - 20 * tolerance)
+    if (repeats & (last_copies * (1 - tolerance) > max(values[-1], 0))).any():
+        return _largest_eigenpairs(space, apply, size, count, count, tolerance)
+    return values, vectors
+
+
+def _largest_eigenpairs(
     space: Space, apply: Callable[[Any], Any], size: int, count: int, width: int, tolerance: float
 ) -> tuple[Any, Any]:
     """Eigenvalues on the host, largest first, and their vectors as columns. `apply` takes `width` columns at a time.
 
     Each residual is at most `tolerance` times its eigenvalue, unless rounding prevents that.
     """
-    xp, noise = space.xp, 100 * np.finfo(space.dtype).eps
+    xp, noise = space.xp, 4 * np.finfo(space.dtype).eps
     kept = -(-(count + _SPARE) // width) * width
     most = kept + max(_GROWN, count, 4 * width) // width * width
     if size <= most + width:
@@ -84,10 +121,10 @@ def largest_eigenpairs(
         tails = on_host(vectors[-width:, :count])
         residuals = np.sqrt(abs(np.einsum("ik,ij,jk->k", tails.conj(), leftover, tails, optimize=True)))
         wanted, floor = values[:count], noise * abs(values[0])
-        limits = np.where(wanted > floor, tolerance * wanted, floor)
+        limits = np.maximum(tolerance * wanted, floor)
         # The operator's own rounding shows as a lack of symmetry. Near that level, progress may end.
         corner = on_host(projected[-width:, -width:])
-        is_near_rounding = (residuals <= limits + 1000 * np.linalg.norm(corner - corner.conj().T)).all()
+        is_near_rounding = (residuals <= limits + 1000 * (floor + np.linalg.norm(corner - corner.conj().T))).all()
         has_stalled, least = is_near_rounding and residuals.max() >= least, min(least, residuals.max())
         basis[:kept], filled = vectors[:, :kept].T.astype(space.dtype) @ basis, kept
         if has_stalled or (residuals <= limits).all():

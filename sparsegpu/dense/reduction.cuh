@@ -26,7 +26,8 @@ __device__ constexpr unsigned picked_bits(unsigned value, unsigned mask) {
 template <class Work, int kSideBits>
 __device__ constexpr unsigned bits_of_sides() {
   unsigned bits = 0;
-  for (int side = 0; side < kSides; ++side) bits |= (kSideBits >> side & 1) * (Work::length(side) - 1) * Work::pitch(side);
+  for (int side = 0; side < kSides; ++side)
+    bits |= (kSideBits >> side & 1) * (Work::length(side) - 1) * Work::pitch(side);
   return bits;
 }
 
@@ -56,7 +57,8 @@ __global__ void __launch_bounds__(kBlock) reduction(const __grid_constant__ Redu
   Compute totals[kEach];
 #pragma unroll
   for (Compute& total : totals) total = neutral<kOperator, Compute>();
-  const Index first = blockIdx.y * arguments.steps_each, end = min(Index(first + arguments.steps_each), space.loop.length);
+  const Index first = blockIdx.y * arguments.steps_each,
+              end = min(Index(first + arguments.steps_each), space.loop.length);
 #pragma unroll 1
   for (Index step = first; step < end; ++step) {
     const Place<Index> tile = space.advance(origin, space.loop, step);

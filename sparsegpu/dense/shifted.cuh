@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(kBlock) shifted(const __grid_constant__ Argume
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   // Along side 0, positions count from the start of the margin, and the matrix holds those in [low, high).
   const int low = tile.start[0] ? 0 : kMargin * kInWord;
-  const int high = int(min(int64(space.sides[0].length) - int64(tile.start[0]) + kMargin * kInWord, int64(kHeld * kInWord)));
+  const int high =
+      int(min(int64(space.sides[0].length) - int64(tile.start[0]) + kMargin * kInWord, int64(kHeld * kInWord)));
   const int rows = room_in<kRows>(space.sides[1], tile.start[1]);
   const Index first = tile.start[0] - kMargin * kInWord;
   const Index source_step = space.sides[0].step.offset[1], target_step = space.sides[1].step.offset[0];
@@ -121,7 +122,8 @@ __global__ void __launch_bounds__(kBlock) shifted(const __grid_constant__ Argume
       } else if constexpr (kInWord > 1) {
 #pragma unroll
         for (int at = 0; at < kInWord; ++at) {
-          if (low <= position + at && position + at < high) reinterpret_cast<T*>(address)[at] = bits >> 8 * sizeof(T) * at;
+          if (low <= position + at && position + at < high)
+            reinterpret_cast<T*>(address)[at] = bits >> 8 * sizeof(T) * at;
         }
       }
     }

@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(kThreads) skinny(const __grid_constant__ Argum
   constexpr int kRowPitch = kRows + kRows / 8 + kWide;
   const auto row_slot = [](int row, int term) { return row + row / (kRows / 4) * (kRows / 32) + term * kRowPitch; };
   const auto column_slot = [](int column, int term) { return column + term * (kAllColumns + kWide); };
-  __shared__ Pack<Compute, kWide> row_memory[kDepth * kRowPitch / kWide], column_memory[kDepth * (kAllColumns / kWide + 1)];
+  __shared__ Pack<Compute, kWide> row_memory[kDepth * kRowPitch / kWide],
+      column_memory[kDepth * (kAllColumns / kWide + 1)];
   Compute *a_shared = row_memory->at, *b_shared = column_memory->at;
 
   const auto& [data, scalars, space] = arguments;
@@ -93,14 +94,16 @@ __global__ void __launch_bounds__(kThreads) skinny(const __grid_constant__ Argum
   a.fetch(arguments, 1, tile.offset[1], 0), b.fetch(arguments, 2, tile.offset[2], 0);
 
   // Lanes pair up by bit 0 on a row and by bit 1 on a column, which halves the cost of wide reads of shared memory.
-  const int column_lane = threadIdx.x % 2 + threadIdx.x / 4 % 2 * 2, row_lane = threadIdx.x / 2 % 2 + threadIdx.x / 8 * 2;
+  const int column_lane = threadIdx.x % 2 + threadIdx.x / 4 % 2 * 2,
+            row_lane = threadIdx.x / 2 % 2 + threadIdx.x / 8 * 2;
   Compute sums[kRowsEach][kColumnsEach] = {};
 #pragma unroll 1
   for (Index start = 0; start < space.loop.length; start += kDepth) {
     a.share(a_shared, row_slot), b.share(b_shared, column_slot);
     __syncthreads();
     const int terms = room_in<kDepth + 1>(space.loop, start);
-    if (terms > kDepth) a.fetch(arguments, 1, tile.offset[1], start + kDepth), b.fetch(arguments, 2, tile.offset[2], start + kDepth);
+    if (terms > kDepth)
+      a.fetch(arguments, 1, tile.offset[1], start + kDepth), b.fetch(arguments, 2, tile.offset[2], start + kDepth);
 #pragma unroll
     for (int term = 0; term < kDepth; ++term) {
       if (term % 8 == 0 && term >= terms) break;

@@ -68,7 +68,8 @@ struct Space {
 #pragma unroll 1
     for (int at = run.first_carry; at < int(run.end_carry); ++at) {
 #pragma unroll
-      for (int n = 0; n < kCount; ++n) offsets[n] += carries[at].count(first + n * kStep) * carries[at].step.offset[operand];
+      for (int n = 0; n < kCount; ++n)
+        offsets[n] += carries[at].count(first + n * kStep) * carries[at].step.offset[operand];
     }
   }
 };

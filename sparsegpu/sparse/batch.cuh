@@ -26,7 +26,9 @@ struct TurnArguments {
   Value* new_values;
   int64 rows, columns, nnz;
 
-  __device__ void settle(Scattered own, int place) const { new_indices[place] = own.row, new_values[place] = values[own.entry]; }
+  __device__ void settle(Scattered own, int place) const {
+    new_indices[place] = own.row, new_values[place] = values[own.entry];
+  }
 };
 
 // The sum of `value` over the threads below this one, and over the whole block.

@@ -56,7 +56,8 @@ __device__ Folds<Fold, kVector> fold_in_warp(const FoldArguments<Types>& a, int6
   using Load = Pack<typename Types::Operand, kVector>;
   constexpr int kGroups = kTeam / kLanes, kInFlight = 4;
   Folds<Fold, kVector> folds;
-  for (int64 first = begin + threadIdx.x % kTeam / kLanes; first < end && first_column < a.width; first += kInFlight * kGroups) {
+  for (int64 first = begin + threadIdx.x % kTeam / kLanes; first < end && first_column < a.width;
+       first += kInFlight * kGroups) {
     typename Types::Index columns[kInFlight];
     typename Types::Value values[kInFlight];
     Load loads[kInFlight];
@@ -80,12 +81,14 @@ __device__ Folds<Fold, kVector> fold_in_warp(const FoldArguments<Types>& a, int6
     }
   }
 #pragma unroll
-  for (int distance = kLanes; distance < kWarp && distance < kTeam; distance *= 2) folds.join(from_partner(folds, distance));
+  for (int distance = kLanes; distance < kWarp && distance < kTeam; distance *= 2)
+    folds.join(from_partner(folds, distance));
   return folds;
 }
 
 template <class Types, class Fold, int kTeam, int kLanes, int kVector>
-__global__ void __launch_bounds__(kBlock, sizeof(Fold) <= 4 ? 5 : 2) fold_rows(const __grid_constant__ FoldArguments<Types> a) {
+__global__ void __launch_bounds__(kBlock, sizeof(Fold) <= 4 ? 5 : 2)
+    fold_rows(const __grid_constant__ FoldArguments<Types> a) {
   static_assert(kLanes <= kTeam && kTeam <= kWarp, "a team is whole groups inside one warp");
   using Own = Folds<Fold, kVector>;
   constexpr int kWarps = kBlock / kWarp;
@@ -128,7 +131,9 @@ template <class Types>
 struct Summed {
   typename Types::Sum sum = {};
 
-  __device__ static Summed of(const FoldArguments<Types>&, typename Types::Sum term, int64, int64, int64) { return {term}; }
+  __device__ static Summed of(const FoldArguments<Types>&, typename Types::Sum term, int64, int64, int64) {
+    return {term};
+  }
   __device__ void join(Summed other) { sum = sum + other.sum; }
   __device__ auto finish(const FoldArguments<Types>& a, const typename Types::Out* old, int64) const {
     return a.scalars.template applied<Types>(sum, old);

@@ -1,16 +1,18 @@
 """Stands for a matrix where only arrays and numbers can go: in PyTorch's operators and compiled graphs."""
 
 import itertools
+import secrets
 import weakref
-
-import numpy as np
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.devices import device_name
 from sparsegpu.sparse.storage import Storage
 
-_numbers = itertools.count()
+_numbers = itertools.count(secrets.randbits(62))  # so that a key saved by another process names nothing here
 _holders: "weakref.WeakValueDictionary[int, _Holder]" = weakref.WeakValueDictionary()
+_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
 
 class _Holder(bytearray):
@@ -22,18 +24,29 @@ class _Holder(bytearray):
 class Handle:
     """All that tracing needs of a matrix, as plain attributes."""
 
+    _as_key: ClassVar[Callable[[Any], Any]] = staticmethod(lambda holder: holder)
+
     def __init__(self, storage: Storage, is_writable: bool = False) -> None:
         self._number = next(_numbers)
         holder = _holders[self._number] = _Holder(self._number.to_bytes(8, "little"))
         holder.storage = storage
-        self.key = np.frombuffer(holder, "<i8")
+        self.key = Handle._as_key(holder)
+        _handles.add(self)
         self.shape, self.nnz = storage.pattern.shape, storage.pattern.nnz
         self.type_name, self.device = dtypes.name_of(storage.dtype), device_name(storage.device)
         self.is_writable = is_writable or bool(storage.writers)
 
+    @staticmethod
+    def make_keys_with(as_tensor: Callable[[Any], Any]) -> None:
+        """Tracing needs keys that are tensors already, but matrices may be older than the import of PyTorch."""
+        Handle._as_key = as_tensor
+        for handle in list(_handles):
+            if isinstance(handle.key, _Holder):
+                handle.key = as_tensor(handle.key)
+
     def retire(self) -> None:
         """Before the values can first be written: a backward pass that is still to come gets them as they are."""
-        del self.key
+        self.key = None
         if holder := _holders.get(self._number):
             holder.storage = holder.storage.copied(False)
 
@@ -41,5 +54,5 @@ class Handle:
 def storage_for(number: int) -> Storage:
     holder = _holders.get(number)
     if holder is None:
-        raise RuntimeError("the CSRArray of this operation no longer exists; keep it until the backward pass is done")
+        raise RuntimeError("the CSRArray of this operation no longer exists, or belongs to another process")
     return holder.storage

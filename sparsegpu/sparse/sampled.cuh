@@ -35,7 +35,8 @@ __device__ Sum own_total(Sum (&sums)[kLanes]) {
 // kMasked: only the terms whose winner is the entry's column count, as in the gradient of a maximum.
 template <class Structure, class T, class Sum, class Out, int kLanes, int kVector, int kLoads, int kInFlight,
           bool kMasked, int kResidentBlocks>
-__global__ void __launch_bounds__(kBlock, kResidentBlocks) sample(const __grid_constant__ SampleArguments<Structure, Out> a) {
+__global__ void __launch_bounds__(kBlock, kResidentBlocks)
+    sample(const __grid_constant__ SampleArguments<Structure, Out> a) {
   static_assert(kLanes % kInFlight == 0, "a group's entries come in whole batches");
   using Load = Pack<T, kVector>;
   using Index = typename Structure::Index;

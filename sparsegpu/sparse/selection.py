@@ -1,7 +1,6 @@
 """`A[rows]` and `A[:, columns]`, on the matrix's device. See selection.cuh."""
 
 import functools
-import operator
 import struct
 from typing import Any
 
@@ -56,10 +55,11 @@ def _two_keys(key: Any) -> list[Any]:
 def _choice(key: Any, extent: int, name: str) -> Choice:
     if isinstance(key, slice):
         return range(extent)[key]
-    if isinstance(key, int | np.integer) and not isinstance(key, bool):
-        _check_range(np.array([operator.index(key)]), extent, name)
-        return range(key % extent, key % extent + 1)
-    view = as_view(list(key) if isinstance(key, range) else key, f"the {name} index")
+    listed = list(key) if isinstance(key, range) else np.array(key) if isinstance(key, int) else key
+    view = as_view(listed, f"the {name} index")
+    if not view.shape and view.dtype.kind in "iu":
+        _check_range(np.array([index := int(key)]), extent, name)
+        return range(index % extent, index % extent + 1)
     if len(view.shape) != 1:
         raise IndexError(f"the {name} index must have 1 dimension, but its shape is {view.shape}")
     if view.dtype.kind == "b" and view.size != extent:

@@ -41,6 +41,9 @@ class Storage:
             self.writers += (CUPY,)
             if self.values.pending:  # products so far were not ordered with CuPy's stream
                 self.values.wait()
+        if self.device != HOST and len(self.writers) > 1:
+            with self.queue():  # puts CuPy's stream after another library's, on which they may still be in the making
+                pass
         self._reordered = None
         return self.values.array
 

@@ -40,10 +40,6 @@ def _is_exact(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
-def _key(handle: Handle) -> Tensor:
-    return torch.from_numpy(handle.key)
-
-
 def multiply(
     handle: Handle, turned: bool, dense: Tensor, on_left: bool, values: Tensor | None = None, reduce: str = "sum"
 ) -> Tensor:
@@ -69,7 +65,7 @@ def multiply(
     check_reduce(reduce, full.is_complex)
     if reduce == "mean" and _is_exact(full):
         dense, full = dense.double(), torch.float64
-    key, dtype = _key(handle), cast or full
+    key, dtype = handle.key, cast or full
     if values is None and handle.is_writable and dense.requires_grad and torch.is_grad_enabled():
         values = operators.look_up(key, turned, "values", dense.new_empty(0).detach(), handle.nnz, value_type)
 
@@ -101,5 +97,5 @@ def sample(handle: Handle, turned: bool, x: Tensor, y: Tensor) -> Tensor:
         raise ValueError(f"X is on {x.device}, but Y is on {y.device}")
     x, y = x.to(_autocast_type(x) or x.dtype), y.to(_autocast_type(y) or y.dtype)
     dtype = torch.promote_types(x.dtype, y.dtype)
-    result: Tensor = operators.sample(_key(handle), turned, x.to(dtype), y.to(dtype).T, handle.nnz, dtype)
+    result: Tensor = operators.sample(handle.key, turned, x.to(dtype), y.to(dtype).T, handle.nnz, dtype)
     return result

@@ -19,9 +19,17 @@ from sparsegpu.runtime.views import Shape, View
 from sparsegpu.sparse import extremes, sampled
 from sparsegpu.sparse.aggregation import row_shares
 from sparsegpu.sparse.build import with_values
-from sparsegpu.sparse.handle import storage_for
+from sparsegpu.sparse.handle import Handle, storage_for
 from sparsegpu.sparse.product import Product, check_device
 from sparsegpu.sparse.storage import Oriented, Storage
+
+
+def _as_key(memory: Any) -> Tensor:
+    with torch.inference_mode(False):  # or it could not be saved for a backward pass
+        return torch.frombuffer(memory, dtype=torch.int64)
+
+
+Handle.make_keys_with(_as_key)
 
 
 def _matrix(key: Tensor, turned: bool, values: Tensor | None) -> Oriented:
@@ -166,10 +174,15 @@ def _as_gradient(found: Tensor, dtype: torch.dtype) -> Tensor:
     return (found if dtype.is_complex else found.real).to(dtype)
 
 
+def _save(ctx: Any, key: Tensor, *tensors: Tensor | None) -> None:
+    ctx.key = key  # a hook may save a copy, which would not keep the matrix alive
+    ctx.save_for_backward(key, *tensors)
+
+
 def _save_product(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     key, ctx.turned, values, dense, ctx.transposed, ctx.axis, *_ = inputs
     ctx.inner, ctx.dtype = dense.shape[ctx.axis], dense.dtype
-    ctx.save_for_backward(key, values, dense if values is not None and values.requires_grad else None)
+    _save(ctx, key, values, dense if values is not None and values.requires_grad else None)
 
 
 def _product_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -189,7 +202,7 @@ def _product_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 def _save_sample(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     key, ctx.turned, x, y, *_ = inputs
-    ctx.save_for_backward(key, x, y)
+    _save(ctx, key, x, y)
 
 
 def _sample_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -205,7 +218,7 @@ def _sample_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 def _save_extreme(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     key, ctx.turned, values, dense, *_ = inputs
-    ctx.save_for_backward(key, values, dense, output[1])
+    _save(ctx, key, values, dense, output[1])
     ctx.set_materialize_grads(False)
 
 
