@@ -47,3 +47,12 @@ def test_the_setting_decides_unless_a_device_is_given(device, monkeypatch):
 @pytest.mark.gpu
 def test_the_default_is_the_gpu():
     assert sg.CSRArray(np.eye(2)).device == "cuda:0"
+
+
+@pytest.mark.gpu
+def test_cupy_works_on_a_thread_where_sparsegpu_used_it_first():
+    script = """
+        import numpy, sparsegpu
+        print((sparsegpu.CSRArray(numpy.eye(2)).sum(0) / 4).tolist())
+    """
+    assert run_script(script) == "[0.25, 0.25]\n"

@@ -12,6 +12,7 @@ from sparsegpu.runtime.dtypes import DType, precise
 
 _MOST_RESTARTS = 1000
 _RESOLVED = 1e-7  # of the largest singular value of a block: what its Gram matrix can tell from zero
+_SOUND = 1e-2  # of its squared length, left to every direction of a block that one pass makes orthonormal
 _NARROW, _WIDE = 16, 32  # blocks; wider ones need more arithmetic, and narrower ones apply the operator more often
 _SPARE, _GROWN = 32, 288  # vectors kept at a restart beyond those wanted, and added before the next
 
@@ -43,19 +44,25 @@ def orthonormal(space: Space, block: Any, basis: Any = None) -> tuple[Any, Any]:
     """
     grams = []
     while True:
-        wide = block.astype(precise(block.dtype), copy=False)
-        grams.append(on_host(wide.conj().T @ wide))
-        if not np.isfinite(grams[-1]).all():
+        given = _gram(block)
+        if basis is not None:
+            block = block - basis.T @ (basis.conj() @ block)
+        given, gram = on_host(space.xp.stack([given, given if basis is None else _gram(block)]))
+        if not np.isfinite(gram).all():
             raise FloatingPointError
-        squares, directions = np.linalg.eigh(grams[-1])
+        grams.append(gram)
+        squares, directions = np.linalg.eigh(gram)
         least = _RESOLVED**2 * squares[-1] or 1
         block = block @ space.put(directions / np.sqrt(squares.clip(least)))
-        if len(grams) > 1 and squares[0] > 0.5:
+        if squares[0] > max(_SOUND * given.diagonal().real.max(), least / 2):
             return block, grams[0]
         if len(grams) > 2 and (lost := int((squares < max(least, 1e-8)).sum())):
             block[:, :lost] = space.random(len(block), lost)
-        if basis is not None:
-            block -= basis.T @ (basis.conj() @ block)
+
+
+def _gram(block: Any) -> Any:
+    wide = block.astype(precise(block.dtype), copy=False)
+    return wide.conj().T @ wide
 
 
 def dominant_space(

@@ -71,6 +71,9 @@ class Queue:
 
     def __enter__(self) -> "Queue":
         caller = int(checked(cuda.cuCtxGetCurrent()))
+        if not caller and self.device == 0:
+            # A thread with no context is on GPU 0. CuPy sets that one up only once, so it must stay current.
+            checked(cuda.cuCtxSetCurrent(caller := self._primary))
         self._pushed = caller != self._primary
         self.stream = self.library.stream(self.device)
         if self._pushed or len(self._libraries) > 1:
