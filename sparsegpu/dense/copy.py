@@ -1,4 +1,4 @@
-"""Copies between GPU views of any strides and types. Every change of layout in the package comes here."""
+"""Copies between GPU views of any strides and types. They serve `transpose` and the sparse product alike."""
 
 import functools
 import math
