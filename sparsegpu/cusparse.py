@@ -12,7 +12,7 @@ import numpy as np
 from sparsegpu.dense.copy import copy, scale
 from sparsegpu.runtime import devices, dtypes
 from sparsegpu.runtime.libraries import Library
-from sparsegpu.runtime.queues import Queue
+from sparsegpu.runtime.queues import OwnerlessQueue
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse import spmm
 
@@ -149,7 +149,7 @@ def _csrmm2_for(letter: str, type_name: str) -> Callable[..., None]:
             return
         c = _raw(C, "C", (rows, n), dtype, ldc)
         if not (alpha and nnz):
-            with Queue(c.device, handle) as queue:
+            with OwnerlessQueue(c.device, handle) as queue:
                 scale(queue, c, beta)
             return
         b, data = _raw(B, "B", b_shape, dtype, ldb), _raw(values, "values", (nnz,), dtype)
@@ -160,7 +160,7 @@ def _csrmm2_for(letter: str, type_name: str) -> Callable[..., None]:
 
         conjugates = dtype.kind == "c"
         structure = spmm.Structure((m, k), columns, offsets, descrA.base, transA if conjugates else min(transA, 1))
-        with Queue(c.device, handle) as queue:
+        with OwnerlessQueue(c.device, handle) as queue:
             b = b.T if transB else b
             if conjugates and transB == CUSPARSE_OPERATION_CONJUGATE_TRANSPOSE:
                 b, stored = queue.scratch(b.shape, dtype), b

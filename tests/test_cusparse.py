@@ -70,6 +70,31 @@ def test_no_entries_still_scales_the_output():
     assert_same(c, np.full((3, 2), 0.5))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("trans_a", [0, 1])
+def test_a_captured_call_owns_its_workspace(cupy, trans_a):
+    s, old = scipy.sparse.csr_array(random_sparse(40, 40)), random_dense((40, 8), order="F")
+    arrays = [cupy.asarray(array) for array in (s.data, s.indptr, s.indices)]
+    b, c, handle = put(old, "cuda"), put(old, "cuda"), cusparse.cusparseCreate()
+    pointers = dict(
+        zip(["values", "indptr", "indices", "B", "C"], (it.data.ptr for it in (*arrays, b, c)), strict=True)
+    )
+    given = arguments(handle=handle, transA=trans_a, m=40, n=8, k=40, nnz=s.nnz, ldb=40, ldc=40, **pointers)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cusparse.cusparseSetStream(handle, stream.ptr)
+        cusparse.cusparseScsrmm2(**given)
+        stream.begin_capture()
+        cusparse.cusparseScsrmm2(**given)
+        graph = stream.end_capture()
+        squatters = [cupy.zeros(1 << power, "uint8") for power in range(16, 8, -1) for _ in range(3)]
+        b *= 2
+        graph.launch()
+        graph.launch()
+        assert_product(c, op(s, trans_a), 2 * old)
+        assert not any(array.any() for array in squatters)
+
+
 def arguments(**changes):
     sizes = {"transA": 0, "transB": 0, "m": 3, "n": 2, "k": 4, "nnz": 5, "alpha": 1, "beta": 0, "ldb": 4, "ldc": 3}
     pointers = dict.fromkeys(["values", "indptr", "indices", "B", "C"], 0)
