@@ -9,6 +9,7 @@ import torch
 from support import assert_product, assert_same, host, put, random_dense, stall, with_row_lengths
 
 import sparsegpu as sg
+from sparsegpu.runtime import nvidia
 
 S = with_row_lengths([0, 3, 50, 9000, 7] * 20, 10_000)  # needs a row list, and workspace for split rows
 B, X = random_dense((10_000, 32)), random_dense((32, 100))
@@ -120,6 +121,20 @@ def test_a_graph_captured_by_cupy(cupy, algorithm):
         right, left = sg.matmul(matrix, b, algorithm=algorithm), sg.matmul(x, matrix, algorithm=algorithm)
         stream.begin_capture()
         sg.matmul(matrix, b, right, algorithm=algorithm), sg.matmul(x, matrix, left, algorithm=algorithm)
+        graph = stream.end_capture()
+        stream.synchronize()
+        assert_replays(matrix, graph.launch, b, right, left)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_a_capture_while_other_threads_hold_all_of_nvidias_handles(cupy, monkeypatch, non_blocking):
+    matrix, b, x = sg.CSRArray(S), cupy.asarray(B), cupy.asarray(X)
+    with cupy.cuda.Stream(non_blocking=non_blocking) as stream:
+        right, left = sg.matmul(matrix, b, algorithm="cusparse"), sg.matmul(x, matrix, algorithm="cusparse")
+        monkeypatch.setattr(nvidia, "_idle", {})
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        sg.matmul(matrix, b, right, algorithm="cusparse"), sg.matmul(x, matrix, left, algorithm="cusparse")
         graph = stream.end_capture()
         stream.synchronize()
         assert_replays(matrix, graph.launch, b, right, left)

@@ -9,7 +9,7 @@ from typing import Any
 
 from sparsegpu.runtime.driver import Deferred
 from sparsegpu.runtime.dtypes import DType, Scalar, scalar_bytes
-from sparsegpu.runtime.queues import Queue
+from sparsegpu.runtime.queues import Queue, outside_capture
 
 cusparse = Deferred("nvmath.bindings.cusparse")
 cublas = Deferred("nvmath.bindings.cublas")
@@ -39,15 +39,16 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-# By library and device. Creating a handle fails inside a graph capture, and destroying one spoils any thread's capture.
-# So they pass from thread to thread, and there are only ever as many as were once in use together.
+# By library and device. Destroying a handle spoils any thread's graph capture, so they pass from thread to thread,
+# and there are only ever as many as were once in use together.
 _idle: dict[tuple[Deferred, int], list[int]] = {}
 
 
 def _borrow(library: Deferred, idle: list[int]) -> int:
     with contextlib.suppress(IndexError):
         return idle.pop()
-    pointer: int = library.create()
+    with outside_capture():
+        pointer: int = library.create()
     if library is cublas:
         cublas.set_math_mode(pointer, _NO_16_BIT_REDUCTION)
     return pointer
