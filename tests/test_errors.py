@@ -9,7 +9,7 @@ CASES = [
     (lambda A, B, C: sg.csrmm2(A, B[:6], C), ValueError, r"B_gpu has 6 rows, but op\(A_gpu\) has 7 columns"),
     (lambda A, B, C: sg.csrmm2(A, B, C, transB=True), ValueError, r"op\(B_gpu\) has 3 rows"),
     (lambda A, B, C: sg.csrmmB(B, A, C), ValueError, r"A_gpu has 3 columns, but op\(B_gpu\) has 5 rows"),
-    (lambda A, B, C: sg.csrmm2(A, B, C.T), ValueError, r"C_gpu has the shape \(3, 5\), but the product has \(5, 3\)"),
+    (lambda A, B, C: sg.csrmm2(A, B, C.T), ValueError, r"C_gpu has the shape \(3, 5\), but the result has \(5, 3\)"),
     (lambda A, B, C: sg.csrmm2(A, B, None), TypeError, "C_gpu must be a dense array"),
     (lambda A, B, C: sg.csrmm2(A, B[None], C), ValueError, "B_gpu must be a matrix"),
     (lambda A, B, C: sg.csrmm2(B, A, C), TypeError, "A_gpu must be a CSRArray"),

@@ -28,6 +28,13 @@ class Result:
     like: View | None = None  # an input whose kind a new array must have
     is_read: bool = False  # whether the work needs its old values
 
+    def target(self, model: View) -> tuple[Any, View]:
+        """The user's array, or a new one of the model's kind; and its view."""
+        if self.view:
+            return self.array, self.view
+        array = model.library.empty(model, self.shape, self.dtype, self.order)
+        return array, model.library.view(array, "the result")
+
 
 def result_in(out: Any, shape: Shape, dtype: DType, name: str = "out", float8: bool = False) -> Result:
     """`out` if it can take a result of this shape and type, or a new array if it is None."""
@@ -73,20 +80,13 @@ def _model(inputs: Sequence[View], device: int) -> View:
     return min(inputs or [native(device)], key=lambda view: (view.device == HOST, view.library is NUMPY))
 
 
-def _target(result: Result, model: View) -> tuple[Any, View]:
-    if result.view:
-        return result.array, result.view
-    array = model.library.empty(model, result.shape, result.dtype, result.order)
-    return array, model.library.view(array, "the result")
-
-
 def run(
     work: Work, inputs: list[View], result: Result, device: int, open_queue: Callable[..., Queue] | None = None
 ) -> Any:
     """Do the work and return the result. `open_queue` makes a queue from the libraries of the GPU arrays."""
     model = result.like or _model(inputs, device)
     if device == HOST:
-        array, target = _target(result, model)
+        array, target = result.target(model)
         if 0 not in target.shape:
             work(None, inputs, target)
         return target.library.written(array, target)
@@ -94,7 +94,7 @@ def run(
     held = (view.library for view in (result.like, *inputs, result.view) if view and view.device != HOST)
     libraries: list[Library] = list(dict.fromkeys(held))
     with open_queue(*libraries) if open_queue else OwnerlessQueue(device, *libraries) as queue:
-        array, target = _target(result, model)
+        array, target = result.target(model)
         if 0 not in target.shape:
             out = target
             if target.device == HOST:

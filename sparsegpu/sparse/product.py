@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from sparsegpu.dense import transfer
+from sparsegpu.dense import call, transfer
 from sparsegpu.dense.copy import scale
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.devices import HOST, device_name
 from sparsegpu.runtime.dtypes import DType, Scalar
-from sparsegpu.runtime.libraries import as_output
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import Shape, View
 from sparsegpu.sparse import spmm
@@ -55,22 +54,21 @@ class Product:
     ) -> Any:
         """Check everything, then fill and return `out`, or a new array of the dense operand's kind."""
         dense, device, dtype = self.dense, self.storage.device, self.dtype
-        alpha, beta = dtypes.scalar(alpha, dtype, "alpha"), dtypes.scalar(beta, dtype, "beta")
+        result = call.result_in(out, self.shape, dtype, out_name)
+        alpha, beta, result.order = dtypes.scalar(alpha, dtype, "alpha"), call.checked_beta(beta, dtype, result), order
         if algorithm != "auto":
             _check_algorithm(algorithm, dtype)
-        if out is None and beta:
-            raise ValueError(f"beta is {beta}, but there is no {out_name} for it to scale")
-        target = None if out is None else self._checked_output(out, out_name)
+        if result.view:
+            check_device(device, result.view, out_name)
 
         if device == HOST:
-            out, target = (out, target) if target else self._new_output(order)
+            out, target = result.target(dense)
             self._run_on_host(target, alpha, beta)
             return target.library.written(out, target)
-        libraries = [view.library for view in (dense, target) if view and view.device != HOST]
+        libraries = [view.library for view in (dense, result.view) if view and view.device != HOST]
         with self.storage.queue(*libraries) as queue:
-            is_new = target is None
-            out, target = (out, target) if target else self._new_output(order)
-            self._run_on_gpu(queue, target, alpha, beta, algorithm, is_new)
+            out, target = result.target(dense)
+            self._run_on_gpu(queue, target, alpha, beta, algorithm, result.view is None)
         return target.library.written(out, target)
 
     def run(self, queue: Queue | None, target: View, beta: Scalar = 0) -> None:
@@ -79,20 +77,6 @@ class Product:
             self._run_on_host(target, 1, beta)
         else:
             self._run_on_gpu(queue, target, 1, beta, "auto", False)
-
-    def _checked_output(self, out: Any, name: str) -> View:
-        target = as_output(out, name)
-        check_device(self.storage.device, target, name)
-        if target.shape != self.shape:
-            raise ValueError(f"{name} has the shape {target.shape}, but the product has {self.shape}")
-        if not dtypes.same_kind(self.dtype, target.dtype):
-            raise TypeError(f"{name} has the type {target.dtype}, which can't take a product of {self.dtype}")
-        return target
-
-    def _new_output(self, order: str) -> tuple[Any, View]:
-        library = self.dense.library
-        out = library.empty(self.dense, self.shape, self.dtype, order)
-        return out, library.view(out, "the result")
 
     def _run_on_host(self, target: View, alpha: Scalar, beta: Scalar) -> None:
         pattern, dtype = self.storage.pattern, self.dtype
