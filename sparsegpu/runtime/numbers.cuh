@@ -2,7 +2,7 @@
 #pragma once
 
 constexpr int kWarp = 32;
-constexpr int kBlock = 256;  // threads in every block; BLOCK in kernels.py
+constexpr int kBlock = 256;  // threads in a block, unless a kernel says otherwise; BLOCK in kernels.py
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 using int64 = long long;
@@ -178,6 +178,18 @@ __device__ T running_sum(T value) {
     if (lane >= distance) value += below;
   }
   return value;
+}
+
+// The sum of `value` over the threads before this one, in a block of kBlock.
+__device__ inline unsigned sum_before(unsigned value) {
+  __shared__ unsigned totals[kBlock / kWarp];
+  const unsigned in_warp = running_sum(value);
+  if (threadIdx.x % kWarp == kWarp - 1) totals[threadIdx.x / kWarp] = in_warp;
+  __syncthreads();
+  unsigned sum = in_warp - value;
+  for (int warp = 0; warp < threadIdx.x / kWarp; ++warp) sum += totals[warp];
+  __syncthreads();
+  return sum;
 }
 
 // For kernels whose threads take turns over a list.

@@ -31,30 +31,14 @@ struct TurnArguments {
   }
 };
 
-// The sum of `value` over the threads below this one, and over the whole block.
-__device__ inline int sum_below(int value, int& total) {
-  __shared__ int warp_totals[kBlock / kWarp];
-  const int in_warp = running_sum(value);
-  if (threadIdx.x % kWarp == kWarp - 1) warp_totals[threadIdx.x / kWarp] = in_warp;
-  __syncthreads();
-  int below = in_warp - value;
-  total = 0;
-  for (int warp = 0; warp < kBlock / kWarp; ++warp) {
-    below += warp < threadIdx.x / kWarp ? warp_totals[warp] : 0;
-    total += warp_totals[warp];
-  }
-  return below;
-}
-
 // A thread owns one column.
 template <class Value>
 __device__ void reserve_places(const TurnArguments<Value>& a) {
   __shared__ int start;
   const int64 column = first_turn();
   const int count = column < a.columns ? a.ends[column] : 0;
-  int total;
-  const int below = sum_below(count, total);
-  if (threadIdx.x == 0) start = atomicAdd(a.totals, total);
+  const int below = sum_before(count);
+  if (threadIdx.x == kBlock - 1) start = atomicAdd(a.totals, below + count);
   __syncthreads();
   if (column < a.columns) a.begins[column] = start + below, a.ends[column] = start + below + count;
   if (count > kShortColumn) a.long_columns[atomicAdd(a.totals + 1, 1)] = column;
@@ -74,8 +58,7 @@ __device__ void sort_long_column(const TurnArguments<Value>& a, int column) {
     atomicOr(reinterpret_cast<unsigned*>(marks) + row / 32, 1u << row % 32);
   }
   __syncthreads();
-  int total;
-  ranks[threadIdx.x] = sum_below(__popcll(marks[threadIdx.x]), total);
+  ranks[threadIdx.x] = sum_before(__popcll(marks[threadIdx.x]));
   __syncthreads();
   for (int at = begin + threadIdx.x; at < end; at += kBlock) {
     const Scattered own = a.scattered[at];

@@ -32,18 +32,6 @@ struct PassArguments {
   __device__ unsigned* counts_of(int digit) const { return counts + digit * (spans + 1); }
 };
 
-// The sum of `value` over the threads before this one.
-__device__ inline unsigned sum_before(unsigned value) {
-  __shared__ unsigned totals[kWarps];
-  const unsigned in_warp = running_sum(value);
-  if (threadIdx.x % kWarp == kWarp - 1) totals[threadIdx.x / kWarp] = in_warp;
-  __syncthreads();
-  unsigned sum = in_warp - value;
-  for (int warp = 0; warp < threadIdx.x / kWarp; ++warp) sum += totals[warp];
-  __syncthreads();
-  return sum;
-}
-
 template <class Index, class Offset, class Row, class Load>
 __global__ void __launch_bounds__(kBlock)
     count_digits(const __grid_constant__ PassArguments<Index, Offset, Row, Load> a) {

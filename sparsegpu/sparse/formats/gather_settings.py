@@ -47,7 +47,7 @@ class Problem(NamedTuple):
 
 
 class GatherShape(NamedTuple):
-    """What is compiled into the kernel. Mirrored in gather.cuh."""
+    """What is compiled into the kernel. Mirrored in gather_parts.cuh."""
 
     column_lanes: int  # lanes that share one row of the dense operand
     vector: int  # columns in one load
