@@ -43,6 +43,33 @@ def test_the_last_line_may_end_in_any_way(folder, end):
     assert_same(sg.load("end.mtx", device="cpu").toarray(), [[np.inf, 15]])
 
 
+@pytest.mark.parametrize(
+    ("field", "line", "value"),
+    [
+        ("real", "\t1  1\t-.5E+1 % a note", -5),
+        ("real", "1 1 5.", 5),
+        ("real", "1 1 -Infinity", -np.inf),
+        ("integer", "1 1 -70.00", -70),
+        ("complex", "1 1 1 -2e0", 1 - 2j),
+        ("pattern", "1 1 0.25", 1),
+    ],
+)
+def test_numbers_as_other_programs_write_them(folder, field, line, value):
+    (folder / "one.mtx").write_text(HEADER.replace("real", field) + f"\n1 1 1\n{line}\n")
+    assert sg.load("one.mtx", device="cpu").data.tolist() == [value]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_symmetric_array_needs_its_whole_triangle(folder, sign):
+    scipy.io.mmwrite("s.mtx", square := DENSE[:, :6] + sign * DENSE[:, :6].T, precision=17)
+    whole = (folder / "s.mtx").read_bytes()
+    assert b"symmetric" in whole
+    assert_same(sg.load("s.mtx", device="cpu").toarray(), square)
+    (folder / "s.mtx").write_bytes(whole[: whole.rindex(b"\n", 0, -1)])
+    with pytest.raises(ValueError, match="can't read s.mtx: Truncated"):
+        sg.load("s.mtx", device="cpu")
+
+
 def test_a_dense_file_with_no_rows(folder):
     (folder / "none.mtx").write_text(HEADER.replace("coordinate", "array") + "0 2\n")
     assert sg.load("none.mtx", device="cpu").shape == (0, 2)
@@ -60,11 +87,17 @@ def test_a_symmetric_pattern_with_windows_line_ends(device, folder):
         ("empty.mtx", "", "Matrix Market"),
         ("short.mtx", HEADER + "2 2 2\n1 1 1\n", "Truncated"),
         ("range.mtx", HEADER + "2 2 1\n3 1 1\n", "out of bounds"),
-        ("comma.mtx", HEADER + "2 2 1\n1 1 1,5\n", "Line 3: not a valid real number"),
-        ("fortran.mtx", HEADER + "% D\n2 2 1\n1 1 1.5D+02\n", "Line 4: not a valid real number"),
-        ("cut.mtx", HEADER + "2 2 1\n1 1 1.5e-", "Line 3: not a valid real number"),
+        ("comma.mtx", HEADER + "2 2 1\n1 1 1,5\n", "Line 3: not a valid real entry"),
+        ("fortran.mtx", HEADER + "% D\n2 2 1\n1 1 1.5D+02\n", "Line 4: not a valid real entry"),
+        ("cut.mtx", HEADER + "2 2 1\n1 1 1.5e-", "Line 3: not a valid real entry"),
         ("zeros.mtx", HEADER + "2 2 1\n1 1 1 \0\0\0", "Line 3"),
-        ("fraction.mtx", HEADER.replace("real", "integer") + "2 2 1\n1 1 1.9\n", "not a valid integer number"),
+        ("fraction.mtx", HEADER.replace("real", "integer") + "2 2 1\n1 1 1.9\n", "not a valid integer entry"),
+        ("exponent.mtx", HEADER + "2 2 1\n1 1 1.5-100\n", "Line 3: not a valid real entry: '1 1 1.5-100'"),
+        ("dots.mtx", HEADER + "2 2 2\n1 1 1\n\n1 2 1.234.567\n", "Line 5"),
+        ("column.mtx", HEADER + "2 2 1\n1 2.0e+00 7\n", "Line 3"),
+        ("complex.mtx", HEADER + "2 2 1\n1 1 1.0 2.0\n", "Line 3"),
+        ("oblong.mtx", "%%MatrixMarket matrix array real symmetric\n1 2\n1\n", "must be square, not 1 x 2"),
+        ("vector.mtx", HEADER.replace(" matrix", " vector") + "2 1\n1 1\n", "a vector, not a matrix"),
         ("entries.mtx", HEADER + f"2 2 {10**13}\n1 1 1\n", "claims the shape .* with 10000000000000 entries"),
         ("rows.mtx", HEADER + f"{10**12} 2 1\n1 1 1\n", "needs 24000 GB"),
         ("area.mtx", HEADER.replace("coordinate", "array") + f"{1 << 24} {1 << 40}\n1\n", "claims the shape"),

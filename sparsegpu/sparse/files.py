@@ -4,7 +4,6 @@ import bz2
 import gzip
 import io
 import os
-import re
 from typing import Any
 
 import scipy.io
@@ -12,13 +11,10 @@ import scipy.sparse
 
 from sparsegpu.runtime import dtypes
 from sparsegpu.sparse.matrix import CSRArray
+from sparsegpu.sparse.matrix_market import check_entries
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
-_HEADER = re.compile(rb"[^\n]*\n(\s*%[^\n]*\n)*")
 _ROW_BYTES, _ENTRY_BYTES = 24, 16  # the least that reading and validating take
-_PLAIN = b"0123456789+- \t\r\n"
-# SciPy reads a number up to its first odd character, so it would take 1,5 for 1 and 1.5D+02 for 1.5.
-_CUT_SHORT = {False: rb"[\d.][^\d.eE\s]|\0", True: rb"\d[^\d.\s]|\.0*[^0\s]|\0"}  # by whether they are integers
 
 
 def load(path: str | os.PathLike[str], *, dtype: Any = None, device: Any = None) -> CSRArray:
@@ -50,24 +46,12 @@ def _check_room(shape: tuple[int, ...], entries: int) -> None:
 
 
 def _matrix_market(text: bytes) -> Any:
-    rows, columns, entries, layout, field, _ = scipy.io.mminfo(io.BytesIO(text))
+    rows, columns, entries, layout, field, symmetry = scipy.io.mminfo(io.BytesIO(text))
     _check_room((rows, columns), rows * columns if layout == "array" else entries)
     if layout == "array" and not rows * columns:  # mmread would divide by zero
         return scipy.sparse.csr_array((rows, columns))
-    if found := _number_cut_short(text, integers="integer" in field):
-        line = text.count(b"\n", 0, found.start()) + 1
-        raise ValueError(f"Line {line}: not a valid {field} number")
+    check_entries(text, (rows, columns), layout, field, symmetry)
     return scipy.io.mmread(io.BytesIO(text), spmatrix=False)
-
-
-def _number_cut_short(text: bytes, integers: bool) -> re.Match[bytes] | None:
-    """The first number after the header that has an odd character, or a last one that ends inside its exponent."""
-    header = _HEADER.match(text)
-    start = header.end() if header else 0
-    plain = _PLAIN if integers else _PLAIN + b".eE"
-    odd = len(text.translate(None, plain)) > len(text[:start].translate(None, plain))  # quicker than the search
-    found = re.compile(_CUT_SHORT[integers]).search(text, start) if odd else None
-    return found or re.compile(rb"\d[eE][+-]?\s+$").search(text, max(start, len(text) - 64))
 
 
 def unreadable(name: str, error: Exception) -> ValueError:
