@@ -113,9 +113,9 @@ def mapped(folder, s, index="int64"):
     return tuple(np.load(folder / f"{name}.npy", "r") for name in ("data", "indices", "indptr"))
 
 
-@pytest.mark.parametrize("index", ["uint16", "int32", "int64"])
+@pytest.mark.parametrize("index", ["uint16", "int32", "int64", ">u8"])
 def test_memory_mapped_arrays_are_read_where_they_are(device, tmp_path, index, monkeypatch):
-    monkeypatch.setattr(conveyor, "PIECE", 256)
+    monkeypatch.setattr(conveyor, "pieces", lambda *given, cut=conveyor.pieces: cut(*given[:3], 256))
     s = with_row_lengths([0, 3, 290, 17] * 10, 300)
     matrix = sg.StreamedCSR(mapped(tmp_path, s, index), 8000, shape=(40, 310), device=device)
     np.load(tmp_path / "data.npy", "r+")[:] *= 2
@@ -191,14 +191,31 @@ def test_bad_operands_are_named(device):
         pickle.dumps(matrix)
 
 
-def test_indices_that_go_bad_later_are_an_error_that_leaves_the_matrix_usable(device):
+@pytest.mark.parametrize(("name", "by"), [("indices", 1000), ("indices", 1 << 32), ("indptr", 1 << 32)])
+def test_a_structure_that_goes_bad_later_is_an_error_that_leaves_the_matrix_usable(device, name, by):
     s = with_row_lengths([9] * 60, 20)
-    matrix = sg.StreamedCSR(s, 600, device=device)
-    s.indices[300] += 1000
-    with pytest.raises(ValueError, match="indices holds 10"):
+    s.indices, s.indptr = s.indices.astype("int64"), s.indptr.astype("int64")
+    matrix = sg.StreamedCSR(s, 3000, device=device)
+    getattr(s, name)[1] += by
+    with pytest.raises(ValueError, match=f"{name} (holds|must not fall)"):
         matrix @ np.ones(20)
-    s.indices[300] -= 1000
+    getattr(s, name)[1] -= by
     assert_all_products(matrix, s.toarray())
+
+
+def test_a_thread_may_outlive_the_main_one(device):
+    script = f"""
+        import threading, numpy as np, sparsegpu as sg
+        matrix = sg.StreamedCSR(np.eye(2), 1, device="{device}")
+        matrix @ np.ones(2)
+
+        def late():
+            threading.main_thread().join()
+            print(matrix @ np.ones(2))
+
+        threading.Thread(target=late).start()
+    """
+    assert run_script(script) == "[1. 1.]\n"
 
 
 @pytest.mark.parametrize("is_long", [False, True])
@@ -212,11 +229,13 @@ def test_only_a_long_run_shows_progress(is_long):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("length", "width"), [(3, 32), (400, 32), (400, 1), (20_000, 200)])
-def test_gpu_memory_stays_within_the_budget(cupy, length, width):
-    columns, block_bytes, rows = 20_000, 2 << 20, min(4_000_000 // length, 200_000)
+@pytest.mark.parametrize("index", ["int32", "int64"])
+@pytest.mark.parametrize(("length", "width"), [(1, 1), (3, 32), (400, 32), (400, 1), (20_000, 200)])
+def test_gpu_memory_stays_within_the_budget(cupy, length, width, index):
+    columns, block_bytes, rows = 20_000, 2 << 20, min(4_400_000 // length, 200_000)
     indices = (np.arange(length) * (columns // length) + np.arange(rows)[:, None] % (columns // length)).ravel()
     s = scipy.sparse.csr_array((random_dense(len(indices)), indices, np.arange(rows + 1) * length), (rows, columns))
+    s.indices, s.indptr = s.indices.astype(index), s.indptr.astype(index)
     matrix, pool = sg.StreamedCSR(s, block_bytes), cupy.cuda.MemoryPool()
     b, g = random_dense((columns, width)), random_dense((rows, width))
     pool.set_limit(4 * block_bytes + 3 * b.nbytes + 40 * columns)
@@ -234,9 +253,28 @@ def test_only_most_of_a_large_allocation_of_numpys_is_locked(tmp_path, monkeypat
         assert page_locks.page_lock_of(other) is None
 
 
-@pytest.mark.gpu
-def test_a_source_is_locked_while_a_matrix_uses_it_but_not_across_a_fork():
+def test_a_fork_while_another_thread_locks_pages_does_not_hang_the_child():
     script = """
+        import os, signal, threading, warnings, numpy as np
+        from sparsegpu.runtime import page_locks
+
+        page_locks._changing.acquire()
+        threading.Timer(0.2, page_locks._changing.release).start()
+        warnings.simplefilter("ignore", DeprecationWarning)
+        child = os.fork()
+        signal.alarm(20)
+        lock = page_locks.page_lock_of(np.empty(page_locks.LEAST_BYTES, "uint8"))
+        if not child:
+            os._exit(lock is None)
+        print(os.wait()[1])
+    """
+    assert run_script(script) == "0\n"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("index", ["int32", "int64"])
+def test_a_source_is_locked_while_a_matrix_uses_it_but_not_across_a_fork(index):
+    script = f"""
         import os, warnings, numpy as np, scipy.sparse, sparsegpu as sg
         from cuda.bindings import driver
         from support import assert_product, random_dense
@@ -244,7 +282,7 @@ def test_a_source_is_locked_while_a_matrix_uses_it_but_not_across_a_fork():
         def is_locked():
             return [not driver.cuMemHostGetFlags(array.ctypes.data)[0] for array in (s.data, s.indices)]
 
-        indices, indptr = np.tile(np.arange(3000, dtype="int32"), 3000), np.arange(3001, dtype="int32") * 3000
+        indices, indptr = np.tile(np.arange(3000, dtype="{index}"), 3000), np.arange(3001, dtype="{index}") * 3000
         s, b = scipy.sparse.csr_array((random_dense(9_000_000), indices, indptr)), random_dense((3000, 3))
         first, second = sg.StreamedCSR(s), sg.StreamedCSR(s, 15 << 20)
         assert_product(first @ b, s, b)

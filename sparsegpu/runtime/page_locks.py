@@ -68,8 +68,9 @@ def page_lock_of(array: Any) -> PageLock | None:
 
 def _release_all() -> None:
     """Linux copies every locked page at a fork, where it would otherwise share them."""
+    _changing.acquire()  # until the fork is over, or a thread that the child lacks could hold it
     for lock in list(_locks.values()):
         lock.release()
 
 
-os.register_at_fork(before=_release_all)
+os.register_at_fork(before=_release_all, after_in_parent=_changing.release, after_in_child=_changing.release)

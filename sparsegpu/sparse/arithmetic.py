@@ -81,7 +81,7 @@ def added(left: Oriented, right: Oriented, subtracts: bool) -> Storage:
             a, b, indices, indptr = _on_union(queue, first, a, second, b)
         terms = Term(view_of(a)), Term(view_of(b), 1, Unary.NEG if subtracts else Unary.IDENTITY)
         sums = _combined(queue, terms, (Binary.ADD,), a, dtype, dtype)
-        return derived(first.shape, *filtered(sums, indices, indptr, is_nonzero(sums, device), device), device)
+        return derived(first.shape, *filtered(sums, indices, indptr, is_nonzero(view_of(sums)), device), device)
 
 
 def _on_union(queue: Queue | None, first: Pattern, a: Any, second: Pattern, b: Any) -> tuple[Any, Any, Any, Any]:

@@ -16,6 +16,11 @@ class Band(NamedTuple):
         return int(self.rows.stop - self.rows.start)
 
     @property
+    def offsets(self) -> slice:
+        """Its part of `indptr`."""
+        return slice(self.rows.start, self.rows.stop + 1)
+
+    @property
     def nnz(self) -> int:
         return int(self.entries.stop - self.entries.start)
 

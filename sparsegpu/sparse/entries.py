@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from sparsegpu.dense.transfer import copy_to, view_of
+from sparsegpu.dense.transfer import copy_to
 from sparsegpu.runtime import dtypes, kernels
 from sparsegpu.runtime.compiler import Instance
 from sparsegpu.runtime.devices import namespace
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import INT64, DType
 from sparsegpu.runtime.queues import Queue
-from sparsegpu.sparse.pattern import Pattern, entry_rows, index_type, row_table
+from sparsegpu.runtime.views import View
+from sparsegpu.sparse.pattern import Pattern, entry_rows, row_table
 from sparsegpu.sparse.storage import Storage
-from sparsegpu.sparse.survey import survey
+from sparsegpu.sparse.survey import surveyed
 
 
 def _marks(pattern: Pattern) -> Any:
@@ -75,9 +76,7 @@ def find(queue: Queue | None, pattern: Pattern, rows: Any, columns: Any) -> tupl
 
 def derived(shape: tuple[int, int], values: Any, indices: Any, indptr: Any, device: int) -> Storage:
     """From new arrays that are canonical by construction."""
-    indices = indices.astype(index_type(shape[1]), copy=False)
-    indptr = indptr.astype(index_type(len(indices), shape[0]), copy=False)
-    return Storage(Pattern(shape, indices, indptr, survey(indices, indptr, shape, device).lengths, device), values)
+    return Storage(surveyed(shape, indices, indptr, device), values)
 
 
 def filtered(values: Any, indices: Any, indptr: Any, keep: Any, device: int) -> tuple[Any, Any, Any]:
@@ -87,6 +86,6 @@ def filtered(values: Any, indices: Any, indptr: Any, keep: Any, device: int) -> 
     return values[kept], indices[kept], xp.searchsorted(kept, indptr) if len(kept) else xp.zeros_like(indptr)
 
 
-def is_nonzero(values: Any, device: int) -> Any:
+def is_nonzero(values: View) -> Any:
     """CuPy's own comparison would take a denormal for zero."""
-    return copy_to(view_of(values), device, np.dtype(bool))
+    return copy_to(values, values.device, np.dtype(bool))

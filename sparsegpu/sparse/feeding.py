@@ -10,14 +10,14 @@ from sparsegpu.dense.conveyor import Conveyor, Moves, finish
 from sparsegpu.dense.transfer import view_of
 from sparsegpu.runtime.devices import HOST
 from sparsegpu.runtime.driver import Deferred, cupy
-from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.dtypes import INT32, INT64, DType
 from sparsegpu.runtime.page_locks import PageLock
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import Shape, View
 from sparsegpu.sparse.bands import Band, limited_bands
-from sparsegpu.sparse.pattern import Pattern, index_type
+from sparsegpu.sparse.pattern import index_type
 from sparsegpu.sparse.storage import Storage
-from sparsegpu.sparse.survey import survey
+from sparsegpu.sparse.survey import surveyed
 
 _tqdm = Deferred("tqdm")
 
@@ -45,8 +45,13 @@ class HostRows(NamedTuple):
     indptr: Any
     locks: tuple[PageLock | None, ...]  # of the data and the indices
 
+    @property
+    def sent_index(self) -> DType:
+        """Wide indices are narrowed on the host only if they must be copied there anyway."""
+        return self.indices.dtype if self.locks[1] else index_type(self.shape[1])
+
     def bands(self, block_bytes: int, dense_row_bytes: int, transposed: bool) -> list[Band]:
-        entry = self.dtype.itemsize + index_type(self.shape[1]).itemsize
+        entry = self.dtype.itemsize + self.sent_index.itemsize
         if transposed:  # the sort takes two more copies of each entry, with its row
             entry = (SLOTS * entry + 2 * (entry + 4)) // (SLOTS + 1) + 1
         entry += dense_row_bytes // _PARTIAL_SUMS
@@ -58,13 +63,13 @@ class HostRows(NamedTuple):
         return bands
 
     def forms(self, band: Band) -> list[tuple[Shape, DType]]:
-        """Of a block's data, indices and indptr."""
-        offset = index_type(band.nnz, band.height)
-        return [((band.nnz,), self.dtype), ((band.nnz,), index_type(self.shape[1])), ((band.height + 1,), offset)]
+        """Of a block's data, indices and indptr, as they are sent."""
+        offset = INT32 if self.indptr.dtype == INT32 else INT64
+        return [((band.nnz,), self.dtype), ((band.nnz,), self.sent_index), ((band.height + 1,), offset)]
 
     def parts(self, band: Band) -> tuple[Any, Any, Any]:
         """The offsets still count from the matrix's first entry."""
-        return self.data[band.entries], self.indices[band.entries], self.indptr[band.rows.start : band.rows.stop + 1]
+        return self.data[band.entries], self.indices[band.entries], self.indptr[band.offsets]
 
 
 def with_progress(bands: Sequence[Band], what: str) -> Iterator[Band]:
@@ -82,16 +87,14 @@ def feed(queue: Queue | None, matrix: HostRows, bands: list[Band], tall: View, i
         return
     for band in with_progress(bands, "Multiplying"):
         data, indices, indptr = matrix.parts(band)
-        arrays = zip((data, indices, indptr - band.entries.start), matrix.forms(band), strict=True)
-        block = _block((array.astype(dtype, copy=False) for array, (_, dtype) in arrays), matrix, HOST)
+        block = _block((data.astype(matrix.dtype, copy=False), indices, indptr.astype(INT64)), matrix, band, HOST)
         work(None, block, tall.sliced(band.rows))
 
 
-def _block(arrays: Iterable[Any], matrix: HostRows, device: int) -> Storage:
+def _block(arrays: Iterable[Any], matrix: HostRows, band: Band, device: int) -> Storage:
     """It is validated again, since the arrays are the user's, and a file under them may have changed."""
     data, indices, indptr = arrays
-    shape = len(indptr) - 1, matrix.shape[1]
-    return Storage(Pattern(shape, indices, indptr, survey(indices, indptr, shape, device).lengths, device), data)
+    return Storage(surveyed((band.height, matrix.shape[1]), indices, indptr - band.entries.start, device), data)
 
 
 def _feed_gpu(queue: Queue, matrix: HostRows, bands: list[Band], tall: View, is_result: bool, work: Work) -> None:
@@ -104,10 +107,9 @@ def _feed_gpu(queue: Queue, matrix: HostRows, bands: list[Band], tall: View, is_
         places = zip(forms(band), _offsets(forms(band)), strict=False)
         arrays = [cupy.ndarray(*form, slot + offset) for form, offset in places]
         parts = [*matrix.parts(band), *([] if is_result or not is_on_host else [tall.owner[band.rows]])]
-        settings = zip((0, 0, band.entries.start, 0), (*locked, False, False), strict=True)
         moves = [
-            conveyor.send(part, view_of(array), after, *own)
-            for part, array, own in zip(parts, arrays, settings, strict=False)
+            conveyor.send(part, view_of(array), after, is_locked)
+            for part, array, is_locked in zip(parts, arrays, (*locked, False, False), strict=False)
         ]
         arriving.append((slot, arrays, [*after, *itertools.chain(*moves)]))
 
@@ -123,7 +125,7 @@ def _feed_gpu(queue: Queue, matrix: HostRows, bands: list[Band], tall: View, is_
             finish(moves)
             part = view_of(arrays[3]) if is_on_host else tall.sliced(band.rows)
             with Queue(queue.device) as step:  # its workspace is free for the next block
-                work(step, _block(arrays[:3], matrix, queue.device), part)
+                work(step, _block(arrays[:3], matrix, band, queue.device), part)
                 step.synchronize()
             moves = conveyor.fetch(part, tall.owner[band.rows]) if is_on_host and is_result else ()
             if later:

@@ -13,10 +13,10 @@ from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import INT64, DType
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse.bands import Band, limited_bands
-from sparsegpu.sparse.pattern import Pattern, entry_rows, index_type
+from sparsegpu.sparse.pattern import entry_rows, index_type
 from sparsegpu.sparse.product import Product
 from sparsegpu.sparse.storage import Storage
-from sparsegpu.sparse.survey import survey
+from sparsegpu.sparse.survey import surveyed
 from sparsegpu.sparse.transposition import starts_of
 
 BAND = 1 << 26  # entries sorted at once, which bounds the workspace at about 5 GB
@@ -45,7 +45,7 @@ def sorted_rows(data: View, indices: Any, indptr: Any, shape: tuple[int, int], d
     device = view_of(indptr).device
 
     def entries_of(band: Band) -> Arrays:
-        rows = entry_rows(indptr[band.rows.start : band.rows.stop + 1] - band.entries.start, device)
+        rows = entry_rows(indptr[band.offsets] - band.entries.start, device)
         return copy_to(data.sliced(band.entries), device, _summed_type(data.dtype, dtype)), rows, indices[band.entries]
 
     return _band_by_band(entries_of, indptr, shape, dtype)
@@ -102,6 +102,6 @@ def _sort_on_gpu(values: Any, rows: Any, columns: Any, shape: tuple[int, int]) -
 
 def _sum_runs(values: Any, order: Any, runs: Any) -> Any:
     """A product with a matrix of ones, so that duplicates are added accurately and in a fixed order."""
-    shape, operand = (len(runs) - 1, len(values)), view_of(values)
-    pattern = Pattern(shape, order, runs, survey(order, runs, shape, operand.device).lengths, operand.device)
+    operand = view_of(values)
+    pattern = surveyed((len(runs) - 1, len(values)), order, runs, operand.device)
     return Product(Storage(pattern, cupy.ones(len(values), bool)), False, operand, 0, "data").compute()

@@ -5,14 +5,14 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import scipy.sparse
 
 from sparsegpu.dense.transfer import copy_to, shared, view_of
-from sparsegpu.runtime.devices import HOST, namespace
+from sparsegpu.runtime.devices import HOST
 from sparsegpu.runtime.libraries import PyTorch, as_view, library_of
 from sparsegpu.runtime.queues import on_device
 from sparsegpu.runtime.views import View
+from sparsegpu.sparse.entries import is_nonzero
 
 
 @dataclass
@@ -160,6 +160,5 @@ def _from_dense(dense: View) -> Source:
     with on_device(dense.device, dense):
         usable = dense.device == HOST or dense.is_aligned()
         array = shared(dense) if usable else copy_to(dense, dense.device)
-        # CuPy's own comparison would take a denormal for zero.
-        rows, columns = namespace(dense.device).nonzero(copy_to(dense, dense.device, np.dtype(bool)))
+        rows, columns = is_nonzero(dense).nonzero()
         return Source("coo", shape, view_of(array[rows, columns]), view_of(columns), view_of(rows))

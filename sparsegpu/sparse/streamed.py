@@ -135,8 +135,8 @@ def _read(source: Any, shape: Any) -> tuple[HostRows, bool]:
 
     transposed = parts.format == "csc"
     shape = parts.shape[::-1] if transposed else parts.shape
-    as_sent = (data, parts.data.dtype), (indices, index_type(shape[1]))
-    locks = tuple(page_lock_of(array) if array.dtype == dtype else None for array, dtype in as_sent)
+    as_sent = (data, [parts.data.dtype]), (indices, [index_type(shape[1]), dtypes.INT64])
+    locks = tuple(page_lock_of(array) if array.dtype in types else None for array, types in as_sent)
     matrix = HostRows(shape, parts.data.dtype, data, indices, major, locks)
     check_indptr(major, len(indices))
     for band in with_progress(limited_bands(major, _CHECKED_AT_ONCE), "Checking"):

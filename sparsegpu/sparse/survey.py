@@ -12,6 +12,7 @@ from sparsegpu.runtime.compiler import Instance
 from sparsegpu.runtime.devices import HOST, hardware
 from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.queues import Queue
+from sparsegpu.sparse.pattern import Pattern, index_type
 from sparsegpu.sparse.row_lengths import FIRST_OCTAVE, OCTAVES, RowLengths
 
 _ARGUMENTS = struct.Struct("3Q3q")
@@ -38,6 +39,13 @@ def survey(indices: Any, indptr: Any, shape: tuple[int, int], device: int) -> Su
         if faults:  # the host's check can say what is wrong
             return _survey_on_host(indices.get(), indptr.get(), shape)
     return Survey(falls == 0, RowLengths(rows, nnz, longest, tuple(counts)))
+
+
+def surveyed(shape: tuple[int, int], indices: Any, indptr: Any, device: int) -> Pattern:
+    """The pattern of arrays that are taken in their own order. They are narrowed only once they have been validated."""
+    lengths = survey(indices, indptr, shape, device).lengths
+    indices = indices.astype(index_type(shape[1]), copy=False)
+    return Pattern(shape, indices, indptr.astype(index_type(len(indices), shape[0]), copy=False), lengths, device)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from sparsegpu.runtime.queues import Lasting, Queue
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse.column_sort import ColumnSort, Entries
 from sparsegpu.sparse.pattern import Pattern, index_type
-from sparsegpu.sparse.survey import survey
+from sparsegpu.sparse.survey import surveyed
 
 CHUNK = 1 << 23  # entries sorted at once, which bounds the workspace at about 200 MB
 _STEPS = 3
@@ -27,7 +27,7 @@ class Transposition(Lasting):
     def __init__(self, original: Pattern) -> None:
         super().__init__(original.device)
         indices, indptr, self.sources = (_on_host if self.device == HOST else _on_gpu)(original)
-        self.pattern = _turned(original, indices, indptr)
+        self.pattern = surveyed(original.shape[::-1], indices, indptr, self.device)
 
     def reorder(self, queue: Queue, values: View, target: int) -> None:
         """Write the original's `values`, in the transposed pattern's order, to the address `target`."""
@@ -51,12 +51,7 @@ def transposition_of(pattern: Pattern, queue: Queue | None = None) -> Transposit
 def transposed_once(pattern: Pattern, values: Any) -> tuple[Pattern, Any]:
     """The transposed pattern and values, for one use on the GPU. It is quick, but its workspace is not bounded."""
     indices, indptr, values = _in_one_sort(pattern, values)
-    return _turned(pattern, indices, indptr), values
-
-
-def _turned(original: Pattern, indices: Any, indptr: Any) -> Pattern:
-    shape, device = original.shape[::-1], original.device
-    return Pattern(shape, indices, indptr, survey(indices, indptr, shape, device).lengths, device)
+    return surveyed(pattern.shape[::-1], indices, indptr, pattern.device), values
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from sparsegpu.runtime.views import View
 from sparsegpu.sparse.formats.communities import community_order
 from sparsegpu.sparse.formats.gather_settings import widest_load
 from sparsegpu.sparse.pattern import Pattern, Plans, entry_rows
-from sparsegpu.sparse.survey import survey
+from sparsegpu.sparse.survey import surveyed
 
 Found = TypeVar("Found")
 
@@ -116,8 +116,7 @@ class Recipe(Hashable, Protocol):
 
 def pattern_of(indices: Any, indptr: Any, columns: int, device: int) -> Pattern:
     """For a structure that a format derives."""
-    indices, indptr, shape = indices.astype(INT32, copy=False), indptr.astype(INT32), (len(indptr) - 1, columns)
-    return Pattern(shape, indices, indptr, survey(indices, indptr, shape, device).lengths, device)
+    return surveyed((len(indptr) - 1, columns), indices.astype(INT32, copy=False), indptr.astype(INT32), device)
 
 
 def at_address(layout: View, pointer: int) -> View:
