@@ -102,6 +102,13 @@ def test_every_product_matches_numpy(client, shape, dtype, partitions, width):
     assert_all_products(matrix, dense, width)
 
 
+def test_one_of_our_own_matrices_is_only_read(client, device):
+    source = sg.CSRArray(dense := random_sparse(20, 10), device=device)
+    assert_all_products(DistributedCSR.from_scipy(source, 2), dense)
+    assert_all_products(DistributedCSR.from_scipy(source.tuned().T, 2), dense.T)
+    assert not source._storage.writers
+
+
 def test_dask_operands_in_any_chunks_and_of_any_rank(client, device):
     dense = random_sparse(40, 30, "int8")
     matrix = DistributedCSR.from_scipy(scipy.sparse.coo_matrix(dense), 3)

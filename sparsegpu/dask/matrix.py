@@ -40,12 +40,12 @@ class DistributedCSR:
     def from_scipy(cls, S: Any, partitions: int, *, device: Any = None) -> "DistributedCSR":
         """In `partitions` blocks of about equal nonzeros. A block that is lost with its worker can't be rebuilt."""
         partitions, cluster = positive(partitions, "partitions"), Cluster()
-        matrix = CSRArray(S, device="cpu", copy=False)
-        data, indices, indptr = matrix._storage.values.array, matrix.indices, matrix.indptr
-        bands, scattered = balanced_bands(indptr, partitions), []
+        matrix = S.to("cpu") if isinstance(S, CSRArray) else CSRArray(S, device="cpu", copy=False)
+        pattern, data = matrix._storage.entries(matrix._transposed)
+        bands, scattered = balanced_bands(pattern.indptr, partitions), []
         for band, owner in zip(bands, cluster.owners([1] * len(bands)), strict=True):
-            offsets = indptr[band.rows.start : band.rows.stop + 1] - band.entries.start
-            source = (data[band.entries], indices[band.entries], offsets), (band.height, matrix.shape[1])
+            offsets = pattern.indptr[band.offsets] - band.entries.start
+            source = (data[band.entries], pattern.indices[band.entries], offsets), (band.height, matrix.shape[1])
             scattered += cluster.client.scatter([source], [owner], hash=False)
         names = [f"rows {band.rows.start}:{band.rows.stop}" for band in bands]
         made = cluster.make(tasks.read_scattered, [future.key for future in scattered], names, device)
