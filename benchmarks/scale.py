@@ -4,9 +4,7 @@ python benchmarks/scale.py huge streamed distributed
 """
 
 import argparse
-import statistics
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +14,7 @@ import matrices
 import numpy as np
 import scipy.sparse
 import torch
+from timing import milliseconds
 
 import sparsegpu
 
@@ -26,18 +25,6 @@ STRUCTURES: dict[str, Callable[[float], torch.Tensor]] = {
     "atlas": lambda scale: matrices.counts(int(71_000 * scale), 20_000, int(146e6 * scale), 0.4, 0.8),
     "web": lambda scale: matrices.counts(int(2.2e6 * scale), int(44e6 * scale), int(111e6 * scale), 1.0, 0.7),
 }
-
-
-def seconds(run: Callable[[], object], repeats: int = 5) -> float:
-    """The median wall time, after one run that compiles and plans."""
-    times = []
-    for _ in range(1 + repeats):
-        cupy.cuda.Device().synchronize()
-        start = time.perf_counter()
-        run()
-        cupy.cuda.Device().synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
 
 
 def release() -> None:
@@ -75,7 +62,8 @@ def huge() -> Iterator[str]:
             for product, own in ("A @ B", matrix), ("A.T @ G", matrix.T):
                 for width in 1, WIDTH:
                     dense = cupy.ones((own.shape[1], width), "float32")
-                    times.setdefault((product, width), []).append(seconds(lambda: own @ dense) / matrix.nnz * 1e12)  # noqa: F821
+                    time = milliseconds(lambda: own @ dense)  # noqa: F821
+                    times.setdefault((product, width), []).append(time / matrix.nnz * 1e9)
                     del dense
             del matrix, own
             release()
@@ -84,9 +72,10 @@ def huge() -> Iterator[str]:
 
 
 def pinned_copy_rate() -> float:
+    """In GB/s."""
     size = 1 << 30
     source, target = torch.ones(size, dtype=torch.uint8).pin_memory(), torch.empty(size, dtype=torch.uint8).cuda()
-    return size / seconds(lambda: target.copy_(source, non_blocking=True))
+    return size / 1e6 / milliseconds(lambda: target.copy_(source, non_blocking=True))
 
 
 def _close(result: object, expected: object) -> None:
@@ -94,27 +83,31 @@ def _close(result: object, expected: object) -> None:
         raise SystemExit("a result is wrong")
 
 
+def _host_sources(s: scipy.sparse.csr_array) -> Iterator[tuple[str, tuple[np.ndarray, ...]]]:
+    for index in "int32", "int64":
+        arrays = s.data, s.indices.astype(index, copy=False), s.indptr.astype(index, copy=False)
+        yield f"{index} in memory", arrays
+        with tempfile.TemporaryDirectory() as folder:
+            paths = [Path(folder, f"{name}.npy") for name in ("data", "indices", "indptr")]
+            for path, array in zip(paths, arrays, strict=True):
+                np.save(path, array)
+            yield f"{index} mapped", tuple(np.load(path, "r") for path in paths)
+
+
 def streamed() -> Iterator[str]:
     rate = pinned_copy_rate()
-    yield f"a pinned copy to the GPU runs at {rate / 1e9:.1f} GB/s"
-    yield "structure, source, product: GB/s of CSR, and its share of that rate"
+    yield f"a pinned copy to the GPU runs at {rate:.1f} GB/s"
+    yield "structure, source, product: GB/s of the source's arrays, and its share of that rate"
     for name in STRUCTURES:
         resident = stacked(name, 0.45)
-        s = resident.get()
-        arrays = {"data": s.data, "indices": s.indices, "indptr": s.indptr}
-        size = sum(array.nbytes for array in arrays.values())
         yield f"  {resident}"
-        with tempfile.TemporaryDirectory() as folder:
-            for part, array in arrays.items():
-                np.save(Path(folder, part), array)
-            mapped = tuple(np.load(Path(folder, f"{part}.npy"), "r") for part in arrays)
-            for kind, source in ("in memory", s), ("mapped", mapped):
-                matrix = sparsegpu.StreamedCSR(source, shape=s.shape)
-                for product, own, reference in ("A @ B", matrix, resident), ("A.T @ G", matrix.T, resident.T):
-                    dense = cupy.random.default_rng(0).standard_normal((own.shape[1], WIDTH), "float32")
-                    _close(own @ dense, reference @ dense)
-                    found = size / seconds(lambda: own @ dense, 3)
-                    yield f"{name:6} {kind:10} {product:8} {found / 1e9:5.1f} {found / rate:5.0%}"
+        for kind, arrays in _host_sources(resident.get()):
+            matrix = sparsegpu.StreamedCSR(arrays, shape=resident.shape)
+            for product, own, reference in ("A @ B", matrix, resident), ("A.T @ G", matrix.T, resident.T):
+                dense = cupy.random.default_rng(0).standard_normal((own.shape[1], WIDTH), "float32")
+                _close(own @ dense, reference @ dense)
+                found = sum(array.nbytes for array in arrays) / 1e6 / milliseconds(lambda: own @ dense, 3)
+                yield f"{name:6} {kind:16} {product:8} {found:5.1f} {found / rate:5.0%}"
         del resident, reference
         release()
 
@@ -152,7 +145,7 @@ def distributed() -> Iterator[str]:
                 wait(held)
                 for kind, operand in ("NumPy", dense), ("Dask", held):
                     _close((own @ operand).compute(), reference @ cupy.asarray(dense))
-                    whole, work = seconds(lambda: (own @ operand).compute(), 9) * 1e3, seconds(alone) * 1e3
+                    whole, work = milliseconds(lambda: (own @ operand).compute(), 9), milliseconds(alone)
                     moved = sum("block" in str(key) for keys in client.run(_transfers).values() for key in keys)
                     added = (whole - work / 2) / count  # two workers might halve the work
                     yield f"{count:3} {product:8} {kind:6} {whole:6.1f} {work:6.1f} {added:5.1f} {moved}"

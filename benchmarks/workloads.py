@@ -4,8 +4,6 @@ python benchmarks/workloads.py training components minibatch
 """
 
 import argparse
-import statistics
-import time
 import warnings
 from collections.abc import Callable
 
@@ -14,24 +12,13 @@ import cupyx.scipy.sparse.linalg
 import matrices
 import torch
 from sparse_suites import as_cupy, as_ours
+from timing import milliseconds
 
 import sparsegpu.linalg
 import sparsegpu.torch
 
 WIDTH, COMPONENTS, BATCH = 128, 50, 4096
 TOLERANCE = 1e-4  # that `svds` promises in float32
-
-
-def milliseconds(run: Callable[[], object], repeats: int) -> float:
-    """The median, after one run that compiles and plans."""
-    times = []
-    for _ in range(1 + repeats):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        run()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e3)
-    return statistics.median(times[1:])
 
 
 def report(name: str, ours: float, theirs: float, rival: str) -> None:
