@@ -103,6 +103,8 @@ def test_explicit_zeros_stay_and_a_wide_matrix_needs_no_table_of_columns(device)
     matrix = sg.CSRArray((np.array([0.0, 2, 3]), [5, 1 << 40, 7], [0, 2, 3]), (2, 1 << 41), device=device)
     assert matrix[[0]].nnz == 2
     assert matrix[:, [1 << 40, 5]].get().toarray().tolist() == [[2, 0], [0, 0]]
+    assert matrix[:, 6:].indices.tolist() == [(1 << 40) - 6, 1] and matrix[:, 9:3].shape == (2, 0)
+    assert matrix.sum(axis=1).tolist() == [2, 3] and matrix.mean() == 5 / (1 << 42)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +112,7 @@ def test_explicit_zeros_stay_and_a_wide_matrix_needs_no_table_of_columns(device)
     [
         ([0, 11], IndexError, "the row index holds 11, but the matrix has 11 rows"),
         ([-12], IndexError, "the row index holds -12"),
+        (2**70, IndexError, f"the row index holds {2**70}"),
         (11, IndexError, "the row index holds 11"),
         (np.array([2**64 - 1], "uint64"), IndexError, "the row index holds 18446744073709551615"),
         (np.s_[:, [7]], IndexError, "the column index holds 7, but the matrix has 7 columns"),

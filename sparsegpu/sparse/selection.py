@@ -39,9 +39,10 @@ def select(storage: Storage, transposed: bool, key: Any) -> Storage:
             storage = _rows(queue, *storage.entries(transposed), _listed(rows, shape[0], "row", storage.device))
             transposed = False
         if columns != range(shape[1]):
-            storage = _columns(
-                queue, *storage.entries(transposed), _listed(columns, shape[1], "column", storage.device)
-            )
+            entries = storage.entries(transposed)
+            if isinstance(columns, range) and columns.step == 1:
+                return _adjacent_columns(*entries, columns)
+            return _columns(queue, *entries, _listed(columns, shape[1], "column", storage.device))
         return storage
 
 
@@ -55,11 +56,12 @@ def _two_keys(key: Any) -> list[Any]:
 def _choice(key: Any, extent: int, name: str) -> Choice:
     if isinstance(key, slice):
         return range(extent)[key]
-    listed = list(key) if isinstance(key, range) else np.array(key) if isinstance(key, int) else key
-    view = as_view(listed, f"the {name} index")
+    if isinstance(key, int) and not isinstance(key, bool):
+        _check_range(np.array([key]), extent, name)
+        return range(key % extent, key % extent + 1)
+    view = as_view(np.array(key) if isinstance(key, range | bool) else key, f"the {name} index")
     if not view.shape and view.dtype.kind in "iu":
-        _check_range(np.array([index := int(key)]), extent, name)
-        return range(index % extent, index % extent + 1)
+        return _choice(int(key), extent, name)
     if len(view.shape) != 1:
         raise IndexError(f"the {name} index must have 1 dimension, but its shape is {view.shape}")
     if view.dtype.kind == "b" and view.size != extent:
@@ -122,6 +124,13 @@ def _rows(queue: Queue | None, pattern: Pattern, values: Any, rows: Any) -> Stor
     selected = Pattern(shape, *new[1:], RowLengths(len(rows), nnz, longest, tuple(counts)), queue.device)
     selected.is_batch = is_small(selected)
     return Storage(selected, new[0])
+
+
+def _adjacent_columns(pattern: Pattern, values: Any, columns: range) -> Storage:
+    """They need no list, which for hashed features could dwarf the matrix."""
+    keep = (columns.start <= pattern.indices) & (pattern.indices < columns.stop)
+    values, indices, indptr = filtered(values, pattern.indices, pattern.indptr, keep, pattern.device)
+    return derived((pattern.shape[0], len(columns)), values, indices - columns.start, indptr, pattern.device)
 
 
 def _columns(queue: Queue | None, pattern: Pattern, values: Any, columns: Any) -> Storage:

@@ -12,12 +12,14 @@ from numpy.exceptions import AxisError
 from sparsegpu.dense.transfer import copy_to, view_of
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.devices import HOST, namespace
-from sparsegpu.runtime.dtypes import FLOAT64, INT64, DType
+from sparsegpu.runtime.dtypes import FLOAT64, INT32, INT64, DType
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.sparse.entries import find, paired
 from sparsegpu.sparse.pattern import Pattern
 from sparsegpu.sparse.product import Product
 from sparsegpu.sparse.storage import Storage
+
+_MANY_COLUMNS = 1 << 24  # below this, a vector of ones costs less than a new plan
 
 
 def total(storage: Storage, transposed: bool, axis: Any) -> Any:
@@ -74,6 +76,9 @@ def _is_turned(transposed: bool, axis: Any) -> bool:
 
 def _row_sums(queue: Queue | None, pattern: Pattern, values: Any, dtype: DType) -> Any:
     xp = namespace(pattern.device)
+    if pattern.shape[1] > max(pattern.nnz, _MANY_COLUMNS):  # all entries can meet the same 1
+        first = xp.zeros(pattern.nnz, INT32)
+        pattern = Pattern((pattern.shape[0], 1), first, pattern.indptr, pattern.lengths, pattern.device)
     sums, ones = xp.empty(pattern.shape[0], dtype), xp.ones(pattern.shape[1], dtype)
     Product(Storage(pattern, values), False, view_of(ones), 0, "ones").run(queue, view_of(sums))
     return sums
