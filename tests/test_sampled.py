@@ -136,6 +136,12 @@ def test_explicit_zeros_count_and_a_nan_wins(device):
     assert_same(sg.matmul(matrix, b, reduce="mean"), [-2, np.nan, -np.inf])
 
 
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_alpha_wraps_in_the_products_type_whatever_the_output(device, reduce):
+    matrix, out = sg.CSRArray(np.int8([[10]]), device=device), put(np.int32([1000]), device)
+    assert sg.matmul(matrix, np.int8([10]), out, alpha=2, beta=1, reduce=reduce).tolist() == [1000 + 200 - 256]
+
+
 def test_a_float16_mean_does_not_overflow_on_the_way(device):
     matrix = sg.CSRArray(np.ones((1, 8192), "float16"), device=device)
     assert host(sg.matmul(matrix, np.full(8192, 100, "float16"), reduce="mean")) == 100

@@ -73,6 +73,9 @@ def aggregate(product: Product, reduce: str, out: Any, alpha: Any, beta: Any, or
         else:
             dense = _flat(_packed(queue, dense, dense.dtype))
             extreme(queue, storage, transposed, dense, _flat(reduced), None, reduce == "max")
+            if dtypes.is_exact(dtype) and alpha != 1:  # it wraps in the product's type, as in a sum
+                engine.combine(queue, terms, (), reduced, dtypes.sum_type(dtype))
+                terms = [Term(reduced)]
         if beta:
             terms.append(Term(rows, beta))
             operators.append(Binary.ADD)
