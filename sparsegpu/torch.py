@@ -44,6 +44,8 @@ class _Pattern:
         are_same = indices is self._tensors[0] and indptr is self._tensors[1]
         if are_same and (torch.compiler.is_compiling() or _versions(indices, indptr) == self._versions):
             return True
+        if torch.compiler.is_exporting():  # it has put tensors with no values in their place
+            return _versions(*self._tensors) == self._versions
         if indices.device != self._copies[0].device or not all(map(torch.equal, (indices, indptr), self._copies)):
             return False
         self._tensors, self._versions = (indices, indptr), _versions(indices, indptr)
@@ -52,6 +54,19 @@ class _Pattern:
 
 def _versions(*tensors: Tensor) -> list[int]:
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def _present_tensors(linear: torch.nn.Linear) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias. The hooks that prune or normalize them bring them up to date only at a call."""
+    with torch.no_grad():
+        if any(isinstance(vars(linear).get(name), Tensor) for name in ("weight", "bias")):
+            linear(next(linear.parameters()).new_empty(0, linear.in_features))
+        return linear.weight.detach(), None if linear.bias is None else linear.bias.detach()
+
+
+def _is_learned(linear: torch.nn.Linear, name: str) -> bool:
+    """It may be made from parameters such as `weight_orig` or `parametrizations.weight.original`."""
+    return any(parameter.requires_grad for path, parameter in linear.named_parameters() if name in path)
 
 
 class SparseLinear(torch.nn.Module):
@@ -69,15 +84,12 @@ class SparseLinear(torch.nn.Module):
         super().__init__()
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, not {type(linear).__name__}")
-        # A pruning hook keeps the weight in two parts, and brings `weight` up to date only in `forward`.
-        learned, bias = getattr(linear, "weight_orig", linear.weight), linear.bias
-        mask = getattr(linear, "weight_mask", None)
-        weight: Tensor = linear.weight.detach() if mask is None else learned.detach() * mask
+        weight, bias = _present_tensors(linear)
         self.out_features, self.in_features = weight.shape
         kept = weight != 0
-        self.values = torch.nn.Parameter(weight[kept], learned.requires_grad)
+        self.values = torch.nn.Parameter(weight[kept], _is_learned(linear, "weight"))
         self.register_parameter(
-            "bias", None if bias is None else torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
+            "bias", None if bias is None else torch.nn.Parameter(bias.clone(), _is_learned(linear, "bias"))
         )
         self.register_buffer("indices", kept.nonzero()[:, 1].int())
         self.register_buffer("indptr", torch.nn.functional.pad(kept.sum(1).cumsum(0), (1, 0)))

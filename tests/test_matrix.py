@@ -152,6 +152,11 @@ def test_repr_gives_the_shape_count_type_and_device(device):
     assert repr(matrix.T) == f"<CSRArray 3 x 2, 2 stored entries of float64, on {matrix.device}>"
 
 
+def test_numpy_does_not_take_a_matrix_for_a_scalar(device):
+    with pytest.raises(TypeError, match="multiply with @"):
+        np.dot(np.ones((2, 2)), sg.CSRArray(np.eye(2), device=device))
+
+
 def test_a_matrix_dies_with_its_last_reference(device):
     matrix, dense = matrix_on(device, 9, 7)
     assert_holds(matrix, dense)

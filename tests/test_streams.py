@@ -141,6 +141,29 @@ def test_a_capture_while_other_threads_hold_all_of_nvidias_handles(cupy, monkeyp
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("way", ["with_data", "sddmm"])
+def test_a_graph_captured_through_a_temporary_matrix(cupy, way):
+    matrix, x = sg.CSRArray(S), cupy.asarray(X)
+    values, factors = cupy.asarray(S.data), [cupy.ones(shape, "float32") for shape in [(100, 1), (1, 10_000)]]
+    cupy.cuda.Device().synchronize()
+
+    def product(out=None):
+        return sg.matmul(x, matrix.with_data(values) if way == "with_data" else sg.sddmm(matrix, *factors), out)
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        expected, out = product().get(), product()
+        stream.begin_capture()
+        product(out)
+        graph = stream.end_capture()
+        matrix.clear_cache()
+        squatters = [cupy.zeros(1 << size, "uint8") for size in range(22, 6, -1) for _ in range(3)]
+        x *= 2
+        graph.launch()
+        assert_same(out, 2 * expected)
+        assert not any(host(array).any() for array in squatters)
+
+
+@pytest.mark.gpu
 def test_a_graph_captured_by_pytorch(algorithm):
     matrix, b, x = sg.CSRArray(S), torch.tensor(B, device="cuda"), torch.tensor(X, device="cuda")
     sg.matmul(matrix, b, algorithm=algorithm), sg.matmul(x, matrix, algorithm=algorithm)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import matrix_on, random_dense, run_script, with_row_lengths
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import prune
 from torch.testing import assert_close
 
@@ -189,6 +190,43 @@ def test_the_matmul_sign_keeps_its_sides_and_gradients_in_compiled_code(device):
     assert_same_gradients(torch.compile(both, backend="aot_eager")(matrix), both(torch.tensor(values).to(device)), x)
 
 
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+TRACERS = {
+    "jit": torch.jit.trace,
+    "make_fx": lambda module, x: make_fx(module)(x),
+    "export": lambda module, x: torch.export.export(module, (x,), strict=False).module(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_trace_follows_its_input_and_the_matrix_or_is_refused(device, tracer):
+    (matrix, values), (layer, linear) = matrix_on(device, 6, 5), sparse_layer(device, 6, 3)
+    x, dense = torch.ones(5, 6, device=device), torch.tensor(values, device=device)
+    traced = TRACERS[tracer](Calling(lambda x: (matrix @ x) @ matrix), x)
+    matrix.data *= 2
+    assert_close(traced(3 * x), 12 * dense @ x @ dense)
+    assert_close(TRACERS[tracer](layer, x)(3 * x), linear(3 * x))
+    with pytest.raises(TypeError, match="x is being traced by PyTorch"):
+        TRACERS[tracer](Calling(sg.transpose), x)
+
+
+def test_compiled_code_sees_a_later_write_to_the_values(device):
+    matrix, x = matrix_on(device, 6, 5)[0], learned(device, 5, 3)
+    compiled = torch.compile(lambda x: spmm(matrix, x), fullgraph=True, backend="aot_eager")
+    before = compiled(x)
+    matrix.data *= 2
+    assert_same_gradients(compiled(x), 2 * before, x)
+
+
 def sparse_layer(device, inputs=7, outputs=4, bias=True, seed=0):
     torch.manual_seed(seed)
     linear = torch.nn.Linear(inputs, outputs, bias).to(device)
@@ -258,6 +296,26 @@ def test_a_layer_from_a_pruning_hook_compiles_for_inference(device):
     compiled = torch.compile(SparseLinear.from_dense(linear), fullgraph=True, backend="aot_eager")
     with torch.inference_mode():
         assert_close(compiled(x), linear(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda linear: prune.l1_unstructured(linear, "bias", 0.5),
+        torch.nn.utils.weight_norm,
+        torch.nn.utils.spectral_norm,
+        torch.nn.utils.parametrizations.weight_norm,
+    ],
+)
+def test_a_layer_takes_the_present_values_of_derived_parameters(wrap):
+    linear, x = wrap(torch.nn.Linear(7, 4)).eval(), torch.randn(3, 7)
+    with torch.no_grad():
+        for parameter in linear.parameters():
+            parameter += 1
+        layer = SparseLinear.from_dense(linear)
+    assert_close(layer(x), linear(x))
+    assert layer.values.requires_grad and layer.bias.requires_grad
 
 
 def test_a_matrix_from_before_pytorch_was_imported_carries_gradients(device):

@@ -82,6 +82,12 @@ def has_tangent(tensor: Any) -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def is_tracing() -> bool:
+    """Whether `torch.jit.trace`, `make_fx` or `torch.export` is running Python code, and recording only operators."""
+    torch, proxies = sys.modules["torch"], sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return bool(torch.jit.is_tracing() or (proxies and proxies.get_proxy_mode()))
+
+
 class PyTorch(Library):
     name = "PyTorch"
 
@@ -99,6 +105,8 @@ class PyTorch(Library):
     def view(self, array: Any, argument: str) -> View:
         if array.layout is not self.torch.strided:
             raise TypeError(f"{argument} must be dense, but its layout is {array.layout}")
+        if not self.torch.compiler.is_dynamo_compiling() and is_tracing():
+            raise TypeError(f"{argument} is being traced by PyTorch, which records only `@` and sparsegpu.torch")
         self.refuse_gradients(array, argument)
         dtype = dtypes.supported(array.dtype, argument, True)
         if array.is_conj() or array.is_neg():

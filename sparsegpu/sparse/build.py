@@ -26,7 +26,14 @@ def build(source: Source, dtype: DType, device: int, copy: bool) -> Storage:
         return turned.copied(transposed=True)
 
 
-def with_values(pattern: Pattern, values: View, dtype: DType, copy: bool) -> Storage:
+def with_shared_values(original: Storage, transposed: bool, values: View) -> Storage:
+    """It is often a temporary, so what a captured graph uses stays reserved for as long as the original lives too."""
+    storage = _with_values(original.pattern_for(transposed), values, values.dtype, copy=False)
+    storage.reserved = original.reserved
+    return storage
+
+
+def _with_values(pattern: Pattern, values: View, dtype: DType, copy: bool) -> Storage:
     if not copy and _can_share(values, dtype, pattern.device):
         return Storage(pattern, shared(values), shared_with=values.library)
     return Storage(pattern, copy_to(values, pattern.device, dtype))
@@ -60,7 +67,7 @@ def _from_rows(source: Source, shape: tuple[int, int], dtype: DType, device: int
     if not canonical:
         return _from_sorted(sorted_rows(source.data, indices, indptr, shape, dtype), shape, dtype, device)
     indptr = _narrowed(indptr, index_type(lengths.nnz, shape[0]), device)
-    return with_values(Pattern(shape, indices, indptr, lengths, device), source.data, dtype, copy)
+    return _with_values(Pattern(shape, indices, indptr, lengths, device), source.data, dtype, copy)
 
 
 def _from_coordinates(source: Source, dtype: DType, device: int) -> Storage:

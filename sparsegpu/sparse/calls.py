@@ -11,7 +11,7 @@ from sparsegpu.runtime.libraries import PyTorch, as_view
 from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse.aggregation import aggregate, check_reduce
-from sparsegpu.sparse.build import with_values
+from sparsegpu.sparse.build import with_shared_values
 from sparsegpu.sparse.explanation import describe
 from sparsegpu.sparse.matrix import (
     CSRArray,
@@ -100,7 +100,7 @@ def sddmm(A: CSRArray, X: Any, Y: Any) -> CSRArray:
         sample(queue, storage.pattern_for(A._transposed, queue), views[0], views[1].T, target)
 
     values = as_view(call.run(work, [x, y], result, storage.device, storage.queue), "the result")
-    return wrap(with_values(A._pattern(), values, values.dtype, copy=False))
+    return wrap(with_shared_values(storage, A._transposed, values))
 
 
 def explain(a: Any, b: Any) -> str:

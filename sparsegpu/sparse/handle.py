@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.devices import device_name
 from sparsegpu.sparse.storage import Storage
+from sparsegpu.sparse.tuning import TunedStorage
 
 _numbers = itertools.count(secrets.randbits(62))  # so that a key saved by another process names nothing here
 _holders: "weakref.WeakValueDictionary[int, _Holder]" = weakref.WeakValueDictionary()
@@ -26,15 +27,19 @@ class Handle:
 
     _as_key: ClassVar[Callable[[Any], Any]] = staticmethod(lambda holder: holder)
 
-    def __init__(self, storage: Storage, is_writable: bool = False) -> None:
-        self._number = next(_numbers)
-        holder = _holders[self._number] = _Holder(self._number.to_bytes(8, "little"))
-        holder.storage = storage
-        self.key = Handle._as_key(holder)
-        _handles.add(self)
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
         self.shape, self.nnz = storage.pattern.shape, storage.pattern.nnz
         self.type_name, self.device = dtypes.name_of(storage.dtype), device_name(storage.device)
-        self.is_writable = is_writable or bool(storage.writers)
+        self.is_writable = bool(storage.writers)
+        self._make_key()
+        _handles.add(self)
+
+    def _make_key(self) -> None:
+        self._number = next(_numbers)
+        holder = _holders[self._number] = _Holder(self._number.to_bytes(8, "little"))
+        holder.storage = self._storage
+        self.key = Handle._as_key(holder)
 
     @staticmethod
     def make_keys_with(as_tensor: Callable[[Any], Any]) -> None:
@@ -44,11 +49,14 @@ class Handle:
             if isinstance(handle.key, _Holder):
                 handle.key = as_tensor(handle.key)
 
-    def retire(self) -> None:
+    def make_writable(self) -> None:
         """Before the values can first be written: a backward pass that is still to come gets them as they are."""
-        self.key = None
-        if holder := _holders.get(self._number):
-            holder.storage = holder.storage.copied(False)
+        if self.is_writable or isinstance(self._storage, TunedStorage):
+            return
+        self.is_writable, earlier = True, self._number
+        self._make_key()
+        if holder := _holders.get(earlier):
+            holder.storage = self._storage.copied(False)
 
 
 def storage_for(number: int) -> Storage:

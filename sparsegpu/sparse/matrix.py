@@ -1,6 +1,6 @@
 """The public matrix class."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import scipy.sparse
@@ -15,7 +15,7 @@ from sparsegpu.runtime.libraries import as_output, as_view
 from sparsegpu.runtime.queues import on_device
 from sparsegpu.runtime.views import View
 from sparsegpu.sparse import arithmetic, exports, statistics
-from sparsegpu.sparse.build import build, with_values
+from sparsegpu.sparse.build import build, with_shared_values
 from sparsegpu.sparse.handle import Handle
 from sparsegpu.sparse.operands import dense_times_sparse, sparse_times_dense
 from sparsegpu.sparse.pattern import Pattern
@@ -177,7 +177,7 @@ class CSRArray:
         if HOST != view.device != self._storage.device:
             raise ValueError(f"values is on {device_name(view.device)}, but the matrix is on {self.device}")
         if not isinstance(storage := self._storage, TunedStorage):
-            return wrap(with_values(self._pattern(), view, view.dtype, copy=False))
+            return wrap(with_shared_values(storage, self._transposed, view))
         array = copy_to(view, storage.device)
         if self._transposed:  # the choices belong to the stored pattern, so the values go back to its order
             with on_device(storage.device):
@@ -254,6 +254,10 @@ class CSRArray:
             return result
         return dense_times_sparse(other, self._oriented, "the left operand", "the right operand").compute()
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        """Or `numpy.dot` would take the matrix for a scalar, and give an array of matrices."""
+        raise TypeError("a CSRArray is not a dense array; multiply with @, or call toarray()")
+
     def __repr__(self) -> str:
         rows, columns = self.shape
         place = f"tuned, on {self.device}" if self._is_tuned else f"on {self.device}"
@@ -297,9 +301,7 @@ class CSRArray:
         self._storage, self._handle = storage, Handle(storage)
 
     def _exposed(self) -> Any:
-        if not self._handle.is_writable:
-            earlier, self._handle = self._handle, Handle(self._storage, is_writable=True)
-            earlier.retire()
+        self._handle.make_writable()
         return self._storage.expose()
 
     def _alike(self, other: Any) -> "CSRArray":

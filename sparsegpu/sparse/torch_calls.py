@@ -3,20 +3,22 @@
 import torch
 from torch import Tensor
 
-from sparsegpu.runtime.libraries import has_tangent
+from sparsegpu.runtime.libraries import has_tangent, is_tracing
 from sparsegpu.sparse import torch_operators as operators
 from sparsegpu.sparse.aggregation import check_reduce
 from sparsegpu.sparse.handle import Handle
+from sparsegpu.sparse.operands import summed_axis
 from sparsegpu.sparse.sampled import check_factors
 from sparsegpu.sparse.torch_operators import widened
 
 
 def is_recorded(tensor: Tensor) -> bool:
-    """Whether a product with it must go through an operator: for autograd, autocast or a compiler."""
+    """Whether a product with it must go through an operator: for autograd, autocast, a compiler or a tracer."""
     return (
         torch.compiler.is_compiling()
         or (tensor.requires_grad and torch.is_grad_enabled())
         or _autocast_type(tensor) is not None
+        or is_tracing()
     )
 
 
@@ -46,12 +48,8 @@ def multiply(
     """`matrix @ dense`, or `dense @ matrix.T` with the operand `on_left`. `turned` transposes the matrix first."""
     name = "the input" if on_left else "B"
     rows, columns = handle.shape[::-1] if turned else handle.shape
-    if _checked(dense, name).ndim == 0:
-        raise ValueError(f"{name} must have at least 1 dimension, but it is a scalar")
-    axis = dense.ndim - 1 if on_left else max(dense.ndim - 2, 0)
-    if dense.shape[axis] != columns:
-        own, theirs = ("columns", "rows") if on_left else ("rows", "columns")
-        raise ValueError(f"{name} has {dense.shape[axis]} {own}, but the matrix has {columns} {theirs}")
+    shape = (columns, rows) if on_left else (rows, columns)
+    axis = summed_axis(shape, tuple(_checked(dense, name).shape), on_left, "the matrix", name)
     if values is not None and _checked(values, "values").shape != (handle.nnz,):
         raise ValueError(f"values has the shape {tuple(values.shape)}, but the matrix has {handle.nnz} stored entries")
     if values is not None and values.device != dense.device:
@@ -65,6 +63,8 @@ def multiply(
     check_reduce(reduce, full.is_complex)
     if reduce == "mean" and _is_exact(full):
         dense, full = dense.double(), torch.float64
+    if values is None and not torch.compiler.is_dynamo_compiling() and is_tracing():
+        handle.make_writable()  # the trace keeps the key, and must see later writes
     key, dtype = handle.key, cast or full
     if values is None and handle.is_writable and dense.requires_grad and torch.is_grad_enabled():
         values = operators.look_up(key, turned, "values", dense.new_empty(0).detach(), handle.nnz, value_type)

@@ -19,7 +19,7 @@ from sparsegpu.runtime.queues import Queue
 from sparsegpu.runtime.views import Shape, View
 from sparsegpu.sparse import extremes, sampled
 from sparsegpu.sparse.aggregation import row_shares
-from sparsegpu.sparse.build import with_values
+from sparsegpu.sparse.build import with_shared_values
 from sparsegpu.sparse.handle import Handle, storage_for
 from sparsegpu.sparse.product import Product, check_device
 from sparsegpu.sparse.storage import Oriented, Storage
@@ -42,9 +42,7 @@ def _matrix(key: Tensor, turned: bool, values: Tensor | None) -> Oriented:
         return storage, turned
     view = as_view(values.detach(), "values")
     check_device(storage.device, view, "values")
-    replaced = with_values(storage.pattern_for(turned), view, view.dtype, copy=False)
-    replaced.reserved = storage.reserved
-    return replaced, False
+    return with_shared_values(storage, turned, view), False
 
 
 def _run(storage: Storage, work: call.Work, inputs: dict[str, Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
