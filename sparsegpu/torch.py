@@ -7,6 +7,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from sparsegpu.sparse import torch_calls
 from sparsegpu.sparse.matrix import CSRArray, checked_matrix
@@ -57,16 +60,14 @@ def _versions(*tensors: Tensor) -> list[int]:
 
 
 def _present_tensors(linear: torch.nn.Linear) -> tuple[Tensor, Tensor | None]:
-    """The weight and bias. The hooks that prune or normalize them bring them up to date only at a call."""
-    with torch.no_grad():
-        if any(isinstance(vars(linear).get(name), Tensor) for name in ("weight", "bias")):
-            linear(next(linear.parameters()).new_empty(0, linear.in_features))
-        return linear.weight.detach(), None if linear.bias is None else linear.bias.detach()
-
-
-def _is_learned(linear: torch.nn.Linear, name: str) -> bool:
-    """It may be made from parameters such as `weight_orig` or `parametrizations.weight.original`."""
-    return any(parameter.requires_grad for path, parameter in linear.named_parameters() if name in path)
+    """The weight and bias. Hooks that prune or normalize update them only at a call, so they are run on a stand-in."""
+    stand_in = object.__new__(type(linear))
+    vars(stand_in).update(vars(linear), training=False)
+    with torch.enable_grad():
+        for hook in linear._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm):
+                hook(stand_in, ())
+        return stand_in.weight, stand_in.bias
 
 
 class SparseLinear(torch.nn.Module):
@@ -87,9 +88,9 @@ class SparseLinear(torch.nn.Module):
         weight, bias = _present_tensors(linear)
         self.out_features, self.in_features = weight.shape
         kept = weight != 0
-        self.values = torch.nn.Parameter(weight[kept], _is_learned(linear, "weight"))
+        self.values = torch.nn.Parameter(weight.detach()[kept], weight.requires_grad)
         self.register_parameter(
-            "bias", None if bias is None else torch.nn.Parameter(bias.clone(), _is_learned(linear, "bias"))
+            "bias", None if bias is None else torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
         )
         self.register_buffer("indices", kept.nonzero()[:, 1].int())
         self.register_buffer("indptr", torch.nn.functional.pad(kept.sum(1).cumsum(0), (1, 0)))

@@ -48,6 +48,7 @@ def test_the_last_line_may_end_in_any_way(folder, end):
     [
         ("real", "\t1  1\t-.5E+1 % a note", -5),
         ("real", "1 1 5.", 5),
+        ("real", "    1    1-0.15E+01", -1.5),
         ("real", "1 1 -Infinity", -np.inf),
         ("integer", "1 1 -70.00", -70),
         ("complex", "1 1 1 -2e0", 1 - 2j),
@@ -66,7 +67,7 @@ def test_a_symmetric_array_needs_its_whole_triangle(folder, sign):
     assert b"symmetric" in whole
     assert_same(sg.load("s.mtx", device="cpu").toarray(), square)
     (folder / "s.mtx").write_bytes(whole[: whole.rindex(b"\n", 0, -1)])
-    with pytest.raises(ValueError, match="can't read s.mtx: Truncated"):
+    with pytest.raises(ValueError, match="can't read s.mtx: it has .. values, but a .*symmetric array of 6 x 6 has"):
         sg.load("s.mtx", device="cpu")
 
 

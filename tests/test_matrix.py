@@ -153,7 +153,7 @@ def test_repr_gives_the_shape_count_type_and_device(device):
 
 
 def test_numpy_does_not_take_a_matrix_for_a_scalar(device):
-    with pytest.raises(TypeError, match="multiply with @"):
+    with pytest.raises(TypeError, match="call its toarray"):
         np.dot(np.ones((2, 2)), sg.CSRArray(np.eye(2), device=device))
 
 

@@ -214,6 +214,10 @@ def test_a_trace_follows_its_input_and_the_matrix_or_is_refused(device, tracer):
     traced = TRACERS[tracer](Calling(lambda x: (matrix @ x) @ matrix), x)
     matrix.data *= 2
     assert_close(traced(3 * x), 12 * dense @ x @ dense)
+    result, expected = traced(x.requires_grad_()), 4 * dense @ x @ dense
+    matrix.data *= 2
+    assert_same_gradients(result, expected, x)
+    assert_close(TRACERS[tracer](Calling(matrix.__matmul__), x)(x), 4 * dense @ x)
     assert_close(TRACERS[tracer](layer, x)(3 * x), linear(3 * x))
     with pytest.raises(TypeError, match="x is being traced by PyTorch"):
         TRACERS[tracer](Calling(sg.transpose), x)
@@ -313,7 +317,8 @@ def test_a_layer_takes_the_present_values_of_derived_parameters(wrap):
     with torch.no_grad():
         for parameter in linear.parameters():
             parameter += 1
-        layer = SparseLinear.from_dense(linear)
+        with linear.register_forward_hook(lambda *_: pytest.fail("the source was called")):
+            layer = SparseLinear.from_dense(linear)
     assert_close(layer(x), linear(x))
     assert layer.values.requires_grad and layer.bias.requires_grad
 

@@ -256,7 +256,9 @@ class CSRArray:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         """Or `numpy.dot` would take the matrix for a scalar, and give an array of matrices."""
-        raise TypeError("a CSRArray is not a dense array; multiply with @, or call toarray()")
+        raise TypeError(
+            "a CSRArray can't be used as a NumPy array; call its toarray() for a dense copy, or get() for SciPy"
+        )
 
     def __repr__(self) -> str:
         rows, columns = self.shape

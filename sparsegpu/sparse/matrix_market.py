@@ -11,6 +11,7 @@ import re
 _HEADER = re.compile(rb"[^\n]*\n(\s*%[^\n]*\n)*\s*[^\n]*\n")  # the banner, comments and sizes
 _INDEX, _INTEGER = rb"\+?\d+", rb"[+-]?\d+(\.0*)?"
 _REAL = rb"[+-]?((\d++\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?|nan(\(\w*\))?)"
+_GAP = rb"(?:[ \t]+|(?=-))"  # in fixed-width columns, a minus sign may touch the number before it
 _DIGITS_AS_ONES = bytes.maketrans(b"0123456789", b"1" * 10)
 
 
@@ -32,15 +33,15 @@ def check_entries(text: bytes, shape: tuple[int, int], layout: str, field: str, 
         if rows != columns:
             raise ValueError(f"a {symmetry} matrix must be square, not {rows} x {columns}")
         needed = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
-        if (found := sum(count for form, count in forms.items() if form.strip())) < needed:
-            raise ValueError(f"Truncated file. It has {found} of {needed} values")
+        if (found := sum(count for form, count in forms.items() if form.strip())) != needed:
+            raise ValueError(f"it has {found} values, but a {symmetry} array of {rows} x {rows} has {needed}")
 
 
 def _line_pattern(layout: str, field: str) -> re.Pattern[bytes]:
     """A blank line, or an entry. A comment may follow it, or in a pattern anything."""
     values = [] if field == "pattern" else [_INTEGER] if "integer" in field else [_REAL] * (1 + (field == "complex"))
-    numbers = rb"[ \t]+".join([_INDEX] * 2 * (layout == "coordinate") + values)
-    unread = rb"[ \t]*[%#]" if values else rb"[ \t]"
+    numbers = _GAP.join([_INDEX] * 2 * (layout == "coordinate") + values)
+    unread = rb"[ \t]*[%#!]" if values else rb"[ \t]"
     return re.compile(rb"\s*+(%b(%b[^\0]*+|\s*))?" % (numbers, unread), re.IGNORECASE)
 
 

@@ -63,10 +63,12 @@ def multiply(
     check_reduce(reduce, full.is_complex)
     if reduce == "mean" and _is_exact(full):
         dense, full = dense.double(), torch.float64
-    if values is None and not torch.compiler.is_dynamo_compiling() and is_tracing():
+    is_traced = not torch.compiler.is_dynamo_compiling() and is_tracing()
+    if values is None and is_traced:
         handle.make_writable()  # the trace keeps the key, and must see later writes
     key, dtype = handle.key, cast or full
-    if values is None and handle.is_writable and dense.requires_grad and torch.is_grad_enabled():
+    may_run_backward = is_traced or (dense.requires_grad and torch.is_grad_enabled())
+    if values is None and handle.is_writable and may_run_backward:
         values = operators.look_up(key, turned, "values", dense.new_empty(0).detach(), handle.nnz, value_type)
 
     result: Tensor
