@@ -206,6 +206,14 @@ TRACERS = {
 }
 
 
+def test_a_strict_export_sees_a_later_write_to_the_values(device):
+    matrix, x = matrix_on(device, 6, 5)[0], torch.ones(5, 3, device=device)
+    exported = torch.export.export(Calling(lambda x: spmm(matrix, x)), (x,), strict=True).module()
+    before = exported(x)
+    matrix.data *= 2
+    assert_close(exported(x), 2 * before)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_trace_follows_its_input_and_the_matrix_or_is_refused(device, tracer):

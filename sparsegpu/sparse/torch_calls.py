@@ -42,6 +42,15 @@ def _is_exact(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
+def _follow_writes(handle: Handle) -> None:
+    """A trace keeps the key for good, and must see later writes to the values."""
+    handle.make_writable()
+
+
+# Makes a strict export run it. This is all that `assume_constant_result` does, but that takes seconds to import.
+vars(_follow_writes)["_dynamo_marked_constant"] = True
+
+
 def multiply(
     handle: Handle, turned: bool, dense: Tensor, on_left: bool, values: Tensor | None = None, reduce: str = "sum"
 ) -> Tensor:
@@ -63,9 +72,9 @@ def multiply(
     check_reduce(reduce, full.is_complex)
     if reduce == "mean" and _is_exact(full):
         dense, full = dense.double(), torch.float64
-    is_traced = not torch.compiler.is_dynamo_compiling() and is_tracing()
+    is_traced = torch.compiler.is_exporting() if torch.compiler.is_dynamo_compiling() else is_tracing()
     if values is None and is_traced:
-        handle.make_writable()  # the trace keeps the key, and must see later writes
+        _follow_writes(handle)
     key, dtype = handle.key, cast or full
     may_run_backward = is_traced or (dense.requires_grad and torch.is_grad_enabled())
     if values is None and handle.is_writable and may_run_backward:
