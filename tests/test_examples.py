@@ -47,7 +47,9 @@ def test_the_readme_example_runs(device):
 )
 def test_the_examples_on_a_page_run(device, page):
     examples = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    assert run_script("".join(examples) + "print('done')", SPARSEGPU_DEVICE=device).endswith("done\n")
+    # Now and then a timer of Dask's own expires as its client closes, which asyncio logs.
+    quiet = "import logging; logging.getLogger('asyncio').disabled = True\n"
+    assert run_script(quiet + "".join(examples) + "print('done')", SPARSEGPU_DEVICE=device).endswith("done\n")
 
 
 @pytest.mark.parametrize("own_file", [False, True])
