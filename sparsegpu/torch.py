@@ -47,8 +47,8 @@ class _Pattern:
         are_same = indices is self._tensors[0] and indptr is self._tensors[1]
         if are_same and (torch.compiler.is_compiling() or _versions(indices, indptr) == self._versions):
             return True
-        if torch.compiler.is_exporting():  # it has put tensors with no values in their place
-            return _versions(*self._tensors) == self._versions
+        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            return _versions(*self._tensors) == self._versions  # tensors with no values stand in for them
         if indices.device != self._copies[0].device or not all(map(torch.equal, (indices, indptr), self._copies)):
             return False
         self._tensors, self._versions = (indices, indptr), _versions(indices, indptr)

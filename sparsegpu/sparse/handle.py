@@ -36,8 +36,8 @@ class Handle:
         _handles.add(self)
 
     def _make_key(self) -> None:
-        self._number = next(_numbers)
-        holder = _holders[self._number] = _Holder(self._number.to_bytes(8, "little"))
+        self.number = next(_numbers)
+        holder = _holders[self.number] = _Holder(self.number.to_bytes(8, "little"))
         holder.storage = self._storage
         self.key = Handle._as_key(holder)
 
@@ -53,7 +53,7 @@ class Handle:
         """Before the values can first be written: a backward pass that is still to come gets them as they are."""
         if self.is_writable or isinstance(self._storage, TunedStorage):
             return
-        self.is_writable, earlier = True, self._number
+        self.is_writable, earlier = True, self.number
         self._make_key()
         if holder := _holders.get(earlier):
             holder.storage = self._storage.copied(False)
@@ -64,3 +64,14 @@ def storage_for(number: int) -> Storage:
     if holder is None:
         raise RuntimeError("the CSRArray of this operation no longer exists, or belongs to another process")
     return holder.storage
+
+
+def follow_writes(number: int) -> None:
+    """For a trace, which keeps a key for good, and must see later writes to the values."""
+    for handle in list(_handles):
+        if handle.number == number:
+            handle.make_writable()
+
+
+# Makes a strict export run it. This is all that `assume_constant_result` does, but that takes seconds to import.
+vars(follow_writes)["_dynamo_marked_constant"] = True

@@ -6,7 +6,7 @@ from torch import Tensor
 from sparsegpu.runtime.libraries import has_tangent, is_tracing
 from sparsegpu.sparse import torch_operators as operators
 from sparsegpu.sparse.aggregation import check_reduce
-from sparsegpu.sparse.handle import Handle
+from sparsegpu.sparse.handle import Handle, follow_writes
 from sparsegpu.sparse.operands import summed_axis
 from sparsegpu.sparse.sampled import check_factors
 from sparsegpu.sparse.torch_operators import widened
@@ -20,6 +20,12 @@ def is_recorded(tensor: Tensor) -> bool:
         or _autocast_type(tensor) is not None
         or is_tracing()
     )
+
+
+def _is_traced() -> bool:
+    if torch.compiler.is_dynamo_compiling():  # where some versions' `is_exporting` is always true
+        return getattr(torch.compiler, "_is_exporting_flag", False)
+    return is_tracing()
 
 
 def _autocast_type(tensor: Tensor) -> torch.dtype | None:
@@ -40,15 +46,6 @@ def _checked(tensor: Tensor, name: str) -> Tensor:
 
 def _is_exact(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
-
-
-def _follow_writes(handle: Handle) -> None:
-    """A trace keeps the key for good, and must see later writes to the values."""
-    handle.make_writable()
-
-
-# Makes a strict export run it. This is all that `assume_constant_result` does, but that takes seconds to import.
-vars(_follow_writes)["_dynamo_marked_constant"] = True
 
 
 def multiply(
@@ -72,9 +69,9 @@ def multiply(
     check_reduce(reduce, full.is_complex)
     if reduce == "mean" and _is_exact(full):
         dense, full = dense.double(), torch.float64
-    is_traced = torch.compiler.is_exporting() if torch.compiler.is_dynamo_compiling() else is_tracing()
+    is_traced = _is_traced()
     if values is None and is_traced:
-        _follow_writes(handle)
+        follow_writes(handle.number)
     key, dtype = handle.key, cast or full
     may_run_backward = is_traced or (dense.requires_grad and torch.is_grad_enabled())
     if values is None and handle.is_writable and may_run_backward:
