@@ -48,7 +48,8 @@ def test_the_readme_example_runs(device):
 def test_the_examples_on_a_page_run(device, page):
     examples = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     # Now and then a timer of Dask's own expires as its client closes, which asyncio logs.
-    quiet = "import logging; logging.getLogger('asyncio').disabled = True\n"
+    is_kept = "lambda record: not (record.exc_info and record.exc_info[0] is TimeoutError)"
+    quiet = f"import logging; logging.getLogger('asyncio').addFilter({is_kept})\n"
     assert run_script(quiet + "".join(examples) + "print('done')", SPARSEGPU_DEVICE=device).endswith("done\n")
 
 
