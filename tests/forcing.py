@@ -13,6 +13,8 @@ from sparsegpu.product.kernels.gather import grouped, plain, renumbered
 from sparsegpu.product.kernels.gather.settings import Variant
 from sparsegpu.product.kernels.nvidia import cusparse, dense
 from sparsegpu.product.kernels.resident import resident, tiles
+from sparsegpu.product.kernels.structured import structured
+from sparsegpu.product.kernels.structured.layout import Part
 from sparsegpu.product.tuning import race
 
 
@@ -27,6 +29,12 @@ def any_order(pattern):
     return wrapped(put(np.random.default_rng(0).permutation(pattern.shape[0]).astype("int32"), "cuda"))
 
 
+def two_of_four(problem, part, parts):
+    if not structured.has_type(problem):
+        return plain.Plain()
+    return structured.StructuredTiles(part, structured.shapes(problem.result_type, problem.width)[0], parts)
+
+
 CANDIDATES = {
     "gather": lambda problem: plain.Plain(Variant(plain.lane_choices(problem)[-1], True, 0.25, 0.25)),
     "renumbered": lambda problem: renumbered.Renumbered(Variant()),
@@ -35,6 +43,8 @@ CANDIDATES = {
     "grouped by 4": lambda problem: grouped.Grouped(Variant(rows=4)),
     "resident": lambda problem: resident.ResidentTiles(small_tiles(problem), "number", 5),
     "resident by popularity": lambda problem: resident.ResidentTiles(small_tiles(problem), "popularity", 200),
+    "structured": lambda problem: two_of_four(problem, Part(0, 768), 1),
+    "structured in long rows": lambda problem: two_of_four(problem, Part(problem.pattern.lengths.longest // 3, 384), 2),
     "dense": lambda problem: dense.Dense(problem.result_type),
     "cuSPARSE": lambda problem: cusparse.Cusparse(is_tuned=True),
 }

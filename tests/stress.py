@@ -67,12 +67,16 @@ class Case:
         self.dtype = dtypes.product_type(self.family.values, self.family.operand)
         self.is_exact = dtypes.is_exact(self.dtype)
         self.is_wild = not self.is_exact and self.rng.random() < 0.25  # whether it has infinities and NaNs
+        is_single = self.dtype == self.family.out == "float32"
+        self.decades = pick(self.rng, [0, 0, 4, 15]) if is_single else 0  # by which magnitudes differ, either way
 
     def numbers(self, shape, dtype, wild=False):
         """Integers are small where a float must hold them."""
         array = random_dense(shape, dtype, seed=self.rng.integers(1 << 32))
         if dtype.kind in "iu" and not (self.is_exact and dtypes.is_exact(self.family.out)):
             array = self.rng.integers(-3 * (dtype.kind == "i"), 4, shape).astype(dtype)
+        if wild and self.decades and dtype == "float32":
+            array *= (10 ** self.rng.uniform(-self.decades, self.decades, shape)).astype(dtype)
         if wild and self.is_wild and array.size and not dtypes.is_exact(dtype):
             array.flat[self.rng.integers(array.size, size=3)] = np.array([np.inf, -np.inf, np.nan], dtype)
         return array

@@ -21,4 +21,4 @@ def test_inline_ptx_stands_only_where_the_emulator_has_twins():
     with_ptx = [
         path.name for path in (ROOT / "sparsegpu").rglob("*.cuh") if re.search(r"\basm\b", path.read_text("utf-8"))
     ]
-    assert with_ptx == ["intrinsics.cuh"]
+    assert sorted(with_ptx) == sorted(path.name for path in (ROOT / "tests/emulator/include/runtime/jit").iterdir())

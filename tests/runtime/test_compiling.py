@@ -32,6 +32,7 @@ from sparsegpu.product.kernels.gather.reductions import REPAIR, SUM, Reduction
 from sparsegpu.product.kernels.gather.settings import GatherShape
 from sparsegpu.product.kernels.product_types import product_types
 from sparsegpu.product.kernels.resident.resident import RESIDENT
+from sparsegpu.product.kernels.structured import structured
 from sparsegpu.product.kernels.unplanned import plan_rows
 from sparsegpu.product.tuning import timer
 from sparsegpu.runtime import dtypes
@@ -119,6 +120,10 @@ def instances():
         yield tile(dtype, 128, 4)
     for dtype, row_bytes in [(HALF, 2), (FLOAT32, 4), (FLOAT32, 32)]:
         yield tile(dtype, row_bytes, 1)
+    for dtype, width in (FLOAT32, 32), (FLOAT32, 128), (HALF, 16), (BFLOAT16, 64):
+        shape = structured.shapes(dtype, width)[0]
+        yield from (structured.STRUCTURED(str(shape)), structured.SPLIT_OPERAND(shape.tile, dtype))
+    yield from (structured.SPLIT_VALUES(FLOAT32, INT32), structured.SPLIT_VALUES(HALF, INT64))
     yield from gathers(FLOAT32, FLOAT32, FLOAT32, rows=3)
     yield from gathers(HALF, HALF, HALF, carries=True)
     yield from (communities.VOTE(31), timer.FLUSH_CACHE(4), OPERATE(INT32))

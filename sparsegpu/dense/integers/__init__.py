@@ -11,6 +11,7 @@ import numpy as np
 from sparsegpu.dense.integers import functions
 from sparsegpu.dense.integers.integers import Integers
 from sparsegpu.runtime.devices import CPU, Device
+from sparsegpu.runtime.dtypes import INT32
 
 
 def namespace(device: Device) -> Any:
@@ -24,3 +25,12 @@ def wrapped(array: Any) -> Any:
 
 def unwrapped(array: Any) -> Any:
     return array.array if isinstance(array, Integers) else array
+
+
+def on_host(array: Any) -> Any:
+    return array.get() if isinstance(array, Integers) else array
+
+
+def starts(counts: Any, xp: Any) -> Any:
+    """Where each of a list of stretches starts, and then their total."""
+    return xp.concatenate([xp.zeros(1, INT32), counts.cumsum(dtype=INT32)])

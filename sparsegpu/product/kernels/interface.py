@@ -183,6 +183,16 @@ def pattern_of(indices: Any, indptr: Any, columns: int, device: Device) -> Patte
     return validated_pattern((len(indptr) - 1, columns), indices, indptr, device)
 
 
+def left_to_gather(problem: Problem, entries: Any, their_places: Any, slots: int) -> tuple[Pattern, Any]:
+    """The pattern without these entries, and each entry's place. The others' come after the first `slots`."""
+    pattern, is_left = problem.pattern, problem.xp.ones(problem.pattern.nnz, bool)
+    is_left[entries] = False
+    left_before = integers.starts(is_left, problem.xp)
+    places = left_before[:-1] + slots
+    places[entries] = their_places
+    return pattern_of(problem.indices[is_left], left_before[problem.indptr], pattern.shape[1], pattern.device), places
+
+
 def rows_of_entries(pattern: Pattern) -> Any:
     """For `Problem.xp`."""
     xp = integers.namespace(pattern.device)

@@ -67,6 +67,6 @@ __device__ inline void wait_for_last_kernel() {
 
 template <class T>
 __device__ T* dynamic_shared_memory() {
-  extern __shared__ uint4 shared[];
+  extern __shared__ __align__(128) uint4 shared[];
   return reinterpret_cast<T*>(shared);
 }
