@@ -84,7 +84,7 @@ def best_part(problem: Problem, least_density: float) -> tuple[Part, int] | None
     for shortest_row in [0, shortest] if 0 < shortest <= pattern.lengths.longest else [0]:
         _, uses, rows = _popular_columns(problem, shortest_row)
         padded_rows = rows + -rows % BAND_ROWS
-        popular = np.count_nonzero(uses >= least_density * rows)
+        popular = int(np.count_nonzero(uses >= least_density * rows))
         deepest = min(4 * popular + DEPTH_UNIT - 1, _MOST_DEPTH, 2 * _MOST_VALUES // padded_rows) // DEPTH_UNIT
         if not deepest:
             continue

@@ -90,7 +90,7 @@ class Structured(Format):
         pattern, layout, number = self.pattern, self.layout, self.shape.number
         packed = cupy.zeros(self.slots, number)
         packed[-pattern.nnz :] = cast = copy_to(view_of(values), self.device, number)
-        sizes = {"rows": pattern.shape[0], "in_fragments": layout.in_fragments}
+        sizes: dict[str, Any] = {"rows": pattern.shape[0], "in_fragments": layout.in_fragments}
         split = Launch(SPLIT_VALUES(number, pattern.index_types[1]), grid_for(pattern.shape[0], 1), **sizes)
         targets = {"fragments": packed, "row_scales": packed[self.scales_start :], "rest": packed[self.rest_start :]}
         with LaunchContext(self.device) as context:
