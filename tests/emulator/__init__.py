@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import torch
 
-from emulator import arrays, building, cublas, driver, memory
+from emulator import arrays, building, cublas, cublas_lt, driver, memory
 from emulator.limits import needs_a_gpu, refusing
 from sparsegpu.runtime import devices
 from sparsegpu.runtime import driver as deferred
@@ -89,6 +89,7 @@ def _keep_other_libraries_off_the_gpu():
 def install():
     _install_cupy()
     deferred.cuda._module, sys.modules["nvmath.bindings.cublas"] = driver.__name__, cublas
+    sys.modules["nvmath.bindings.cublasLt"] = cublas_lt
     _module(
         "nvmath.bindings.cusparse",
         create=lambda: 1,

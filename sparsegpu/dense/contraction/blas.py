@@ -5,11 +5,12 @@ import functools
 import math
 from collections.abc import Sequence
 
+from sparsegpu.dense.contraction import lt
 from sparsegpu.dense.elementwise.elementwise import combine
 from sparsegpu.dense.reduction.reduction import reduce
 from sparsegpu.dense.tiles import Binary, Epilogue, Factor, Term
 from sparsegpu.runtime import dtypes, nvidia
-from sparsegpu.runtime.arrays import Shape, View
+from sparsegpu.runtime.arrays import WIDEST_ACCESS, Shape, View
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.dtypes import Scalar
 from sparsegpu.runtime.nvidia import cublas, data_type, host_scalar
@@ -48,6 +49,35 @@ def gemm(context: LaunchContext, left: View, right: View, target: View, alpha: S
     else:
         batches = (it if len(it.shape) > 2 else it.restrided((1, *it.shape), (0, *it.strides)) for it in operands)
         _in_stages(context, workspace, stage, Epilogue(alpha, beta), *batches)
+
+
+def gemm_with_bias(context: LaunchContext, left: View, right: View, target: View, bias: View, alpha: Scalar) -> None:
+    """`target = alpha * left @ right + bias[:, None]`. The bias is contiguous, and need not cover padding rows."""
+    if product := _biased_product(context, left, right, target, bias):
+        addresses = *(it.pointer for it in (left, right, target, bias)), context.library_workspace(_WORKSPACE_BYTES)
+        context.submit(lambda stream, at: product.run(stream, alpha, *at), *addresses)
+        return
+    gemm(context, left, right, target, alpha)
+    target = target.sliced(slice(0, bias.size))
+    terms = [Term(target), Term(bias.restrided(target.shape, (bias.dtype.itemsize, 0)))]
+    combine(context, terms, (Binary.ADD,), target, dtypes.widened(target.dtype))
+
+
+def _biased_product(
+    context: LaunchContext, left: View, right: View, target: View, bias: View
+) -> lt.BiasedProduct | None:
+    """cuBLASLt adds a bias along the columns of a column-major result, and knows nothing of stages."""
+    dtype, views, (rows, depth) = left.dtype, (left, right, target, bias), left.shape
+    if dtype.kind == "c" or bias.size != rows or depth > _STAGES[dtype.itemsize][0]:
+        return None
+    if any(it.dtype != dtype or it.pointer % WIDEST_ACCESS for it in views):
+        return None
+    (trans_a, a), (trans_b, b), (is_row_major, c) = (_operand(it, False) for it in views[:3])
+    if is_row_major:
+        return None
+    extents = lt.Extents(trans_a, trans_b, rows, right.shape[1], depth, (a[1], b[1], c[1]))
+    compute_type = _COMPUTE_TYPES[dtypes.widened(dtype).itemsize]
+    return lt.biased_product(context.device, dtype, compute_type, extents, _WORKSPACE_BYTES)
 
 
 def _in_stages(

@@ -105,6 +105,7 @@ class Operands:
     alpha: Scalar = 1
     beta: Scalar = 0
     winners: View | None = None  # see gather/reductions.py
+    bias: View | None = None  # to add to each row of `out`, for a launcher that `adds_bias`
 
     def matrices(self) -> tuple[View, View]:
         """`dense` and `out`, each with its other axes merged into one."""
@@ -112,6 +113,8 @@ class Operands:
 
 
 class Launcher:
+    adds_bias = False
+
     def run(self, context: LaunchContext, operands: Operands) -> None:
         raise NotImplementedError
 

@@ -1,81 +1,159 @@
 """cuBLAS on the matrix with its zeros filled in: on tensor cores, for the 16-bit types."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sparsegpu.dense import integers
-from sparsegpu.dense.contraction.blas import MOST_LEAD_BYTES, gemm
-from sparsegpu.dense.elementwise.copy import copy, copy_to
-from sparsegpu.product.kernels.interface import Candidate, Format, Operands, Problem, rows_of_entries
-from sparsegpu.product.kernels.nvidia.repair import Repairing, repair
+from sparsegpu.dense.contraction.blas import MOST_LEAD_BYTES, gemm, gemm_with_bias, leading_dimension
+from sparsegpu.dense.elementwise.copy import copy, packed, ready
+from sparsegpu.product.kernels.interface import Candidate, Format, Launcher, Operands, Problem
+from sparsegpu.product.kernels.nvidia.filling import fill, mend, mending_kernel
 from sparsegpu.runtime import dtypes
-from sparsegpu.runtime.arrays import WIDEST_ACCESS, View, view_of
+from sparsegpu.runtime.arrays import WIDEST_ACCESS, Shape, View, view_of
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.jit.kernels import compile_ahead
 from sparsegpu.structure.pattern import Pattern
 
 LEAST_DENSITY = {2: 0.02, 4: 0.15, 8: 0.1, 16: 0.1}  # by the size of an element
 _ALIGNMENT = 16  # elements in a padded row, for the fastest kernels
 
 
-def _lead(pattern: Pattern) -> int:
-    return -(-pattern.shape[1] // _ALIGNMENT) * _ALIGNMENT
+def lead_for(columns: int) -> int:
+    return columns + -columns % _ALIGNMENT
 
 
-def _padded(extent: int, dtype: DType) -> int:
+def padded(extent: int, dtype: DType) -> int:
     """To whole 16-byte words. On other extents, cuBLAS takes several times as long in 16 bits."""
     return (
         extent + -extent % (WIDEST_ACCESS // dtype.itemsize) if dtypes.is_16_bit_float(dtype) and extent > 1 else extent
     )
 
 
-def _corner(matrix: View, shape: tuple[int, ...]) -> View:
+def suits_cublas(shape: Shape, width: int, dtype: DType) -> bool:
+    """Whether it takes the leading dimensions, in any order of the operands and with sums in 32 bits."""
+    return (max(*shape, width) + _ALIGNMENT) * dtypes.widened(dtype).itemsize <= MOST_LEAD_BYTES
+
+
+def _corner(matrix: View, shape: Shape) -> View:
     return matrix.restrided(shape, matrix.strides)
 
 
-class _Gemm(Repairing):
-    def run(self, context: LaunchContext, operands: Operands) -> None:
-        pattern, values, (given, out) = operands.pattern, operands.values, operands.matrices()
-        dtype, dense, rows = values.dtype, given, out.shape[0]
-        depth, width = (_padded(extent, dtype) for extent in given.shape)
-        if (depth, width) != given.shape or not given.is_ready(dtype):
-            dense = context.scratch((depth, width), dtype)
-            first = given.shape[0] if width == given.shape[1] else 0  # of the rows that have padding
-            if first < depth:
-                context.zero(dense.pointer + first * dense.strides[0], (depth - first) * dense.strides[0])
-            copy(context, given, _corner(dense, given.shape))
-        is_direct = not operands.beta and out.is_ready(dtype) and width == out.shape[1]
-        target = out if is_direct else context.scratch((rows, width), dtypes.widened(dtype))
-        filled = values.restrided((rows, depth), (_lead(pattern) * dtype.itemsize, dtype.itemsize))
-        gemm(context, filled, dense, target, operands.alpha)
+def _is_column_major(matrix: View | None) -> bool:
+    return matrix is not None and min(matrix.shape) > 1 and abs(matrix.strides[0]) < abs(matrix.strides[1])
 
-        stored = values.sliced(slice(values.size - pattern.nnz, values.size))
-        repair(context, replace(operands, values=stored, dense=dense, out=target, beta=0))
-        if not is_direct:
-            copy(context, _corner(target, out.shape), out, operands.beta)
+
+def _serves(matrix: View, shape: Shape, dtype: DType) -> bool:
+    """Whether cuBLAS's fastest kernels take it where it lies, as a matrix of this shape and type."""
+    if matrix.shape != shape or matrix.dtype != dtype or matrix.pointer % WIDEST_ACCESS or not matrix.is_aligned():
+        return False
+    found = leading_dimension(shape, matrix.strides, dtype.itemsize)
+    return found is not None and found[1] == padded(found[1], dtype)
+
+
+def _scratch(context: LaunchContext, shape: Shape, dtype: DType, is_column_major: bool) -> View:
+    return context.scratch(shape[::-1], dtype).T if is_column_major else context.scratch(shape, dtype)
+
+
+class Gemm(Launcher):
+    """It takes operands and results of any layout, and leaves those in C or F order where they lie."""
+
+    adds_bias = True
+
+    def stored_values(self, operands: Operands) -> View:
+        """In CSR's order."""
+        raise NotImplementedError
+
+    def bands(self, context: LaunchContext, operands: Operands, shape: Shape, dtype: DType) -> Iterable[View]:
+        """The filled matrix as it is multiplied, padded with zeros to `shape`, from the top down."""
+        raise NotImplementedError
+
+    def multiply(self, context: LaunchContext, operands: Operands, transposed: bool) -> None:
+        values, out = self.stored_values(operands), operands.out
+        dtype = dtypes.product_type(values.dtype, operands.dense.dtype)
+        given, matrix = operands.dense.as_matrix(), out.as_matrix()
+        if given is None:
+            given = _flat(packed(context, operands.dense, dtype))
+        # An extent is padded wherever it runs along memory, in any of the three matrices.
+        reads_columns, writes_columns = _is_column_major(given), _is_column_major(matrix)
+        rows = padded(out.shape[0], dtype) if transposed or writes_columns else out.shape[0]
+        width = given.shape[1] if reads_columns and writes_columns else padded(given.shape[1], dtype)
+        depth, dense = padded(given.shape[0], dtype), given
+
+        if not _serves(given, (depth, width), dtype):
+            dense = _scratch(context, (depth, width), dtype, reads_columns)
+            if dense.shape != given.shape:
+                first = given.shape[0] * dense.strides[0] if width == given.shape[1] and not reads_columns else 0
+                context.zero(dense.pointer + first, dense.size * dtype.itemsize - first)
+            copy(context, given, _corner(dense, given.shape))
+        is_apart = not (out.may_overlap(dense) or out.may_overlap(values))
+        if matrix is not None and not operands.beta and is_apart and _serves(matrix, (rows, width), dtype):
+            target = matrix
+        else:
+            target = _scratch(context, (rows, width), dtypes.widened(dtype), writes_columns)
+
+        bias = operands.bias and ready(context, operands.bias, dtype)
+        first = 0
+        for band in self.bands(context, operands, (rows, depth), dtype):
+            part = slice(first, first := first + band.shape[0])
+            if bias:
+                own = bias.sliced(slice(part.start, min(part.stop, bias.size)))
+                gemm_with_bias(context, band, dense, target.sliced(part), own, operands.alpha)
+            else:
+                gemm(context, band, dense, target.sliced(part), operands.alpha)
+        result = _corner(target, (out.shape[0], given.shape[1]))
+        mend(context, replace(operands, values=values, dense=dense, out=result, bias=bias), transposed)
+        if target is not matrix:
+            copy(context, result if matrix else _stacked(result, out.shape), matrix or out, operands.beta)
+
+
+def _flat(stack: View) -> View:
+    """A C-order array as a matrix."""
+    width = math.prod(stack.shape[1:])
+    return stack.restrided((stack.shape[0], width), (width * stack.dtype.itemsize, stack.dtype.itemsize))
+
+
+def _stacked(matrix: View, shape: Shape) -> View:
+    """With its columns split into the later axes of `shape`."""
+    steps = (matrix.strides[1] * math.prod(shape[axis + 1 :]) for axis in range(1, len(shape)))
+    return matrix.restrided(shape, (matrix.strides[0], *steps))
+
+
+class _KeptGemm(Gemm):
+    def stored_values(self, operands: Operands) -> View:
+        return operands.values.sliced(slice(operands.values.size - operands.pattern.nnz, operands.values.size))
+
+    def bands(self, context: LaunchContext, operands: Operands, shape: Shape, dtype: DType) -> Iterable[View]:
+        lead = lead_for(operands.pattern.shape[1])
+        return [operands.values.restrided(shape, (lead * dtype.itemsize, dtype.itemsize))]
+
+    def run(self, context: LaunchContext, operands: Operands) -> None:
+        self.multiply(context, operands, transposed=False)
+
+    def compile_ahead(self, context: LaunchContext, operands: Operands) -> None:
+        compile_ahead(context.device, mending_kernel(operands.pattern, *[operands.values.dtype] * 3))
 
 
 class Filled(Format):
     is_sparse = False
 
     def __init__(self, pattern: Pattern, dtype: DType) -> None:
-        super().__init__(pattern, _Gemm())
-        self._dtype, self.slots = dtype, pattern.shape[0] * _lead(pattern) + pattern.nnz
+        super().__init__(pattern, _KeptGemm())
+        self._dtype, self._shape = dtype, (padded(pattern.shape[0], dtype), lead_for(pattern.shape[1]))
+        self.slots = math.prod(self._shape) + pattern.nnz
 
     def bytes_with(self, value_type: DType) -> int:
         return self.slots * self._dtype.itemsize
 
     def pack(self, values: Any) -> Any:
         """The full matrix, then CSR's values, from which non-finite results are recomputed."""
-        pattern, size = self.pattern, self.slots - self.pattern.nnz
-        packed = cupy.zeros(self.slots, self._dtype)
-        packed[size:] = cast = copy_to(view_of(values), self.device, self._dtype)
-        places = rows_of_entries(pattern).astype(dtypes.INT64) * _lead(pattern) + integers.wrapped(pattern.indices)
-        packed[integers.unwrapped(places)] = cast
-        return packed
+        array, size = cupy.ndarray(self.slots, self._dtype), math.prod(self._shape)
+        with LaunchContext(self.device) as context:
+            fill(context, self.pattern, view_of(values), view_of(array[:size].reshape(self._shape)))
+            copy(context, view_of(values), view_of(array[size:]))
+        return array
 
 
 @dataclass(frozen=True)
@@ -91,7 +169,6 @@ class Dense(Candidate):
 
 def candidates(problem: Problem) -> Iterator[Dense]:
     shape, dtype = problem.pattern.shape, problem.result_type
-    # The choice also serves widths up to twice this one, and sums in 32 bits.
-    lead = max(shape[0], shape[1] + _ALIGNMENT, 2 * problem.width) * dtypes.widened(dtype).itemsize
-    if problem.pattern.nnz >= LEAST_DENSITY[dtype.itemsize] * math.prod(shape) and lead <= MOST_LEAD_BYTES:
+    is_dense = problem.pattern.nnz >= LEAST_DENSITY[dtype.itemsize] * math.prod(shape)
+    if is_dense and suits_cublas(shape, 2 * problem.width, dtype):  # the choice also serves widths up to twice this
         yield Dense(dtype)
