@@ -33,6 +33,7 @@ _FEWEST_PARTS = 4  # of the depth; fewer would not repay adding them up
 # The terms that cuBLAS multiplies while the kernel gathers one byte, by the type's name or else its size.
 _TERMS_PER_BYTE = {"complex64": 0.6, 2: 25, 4: 2, 8: 2, 16: 0.5}
 _RESULT_BYTES, _LAUNCH_BYTES = 26, 80 << 20  # and what each element of the whole product costs, and the second launch
+_TILE = 64  # about what cuBLAS pads each side to
 _COPY_BYTES = 4  # and each byte of a factor that the kernel needs transposed
 _BAND_BYTES = 128 << 20  # of the whole product, at a time
 SAMPLE, PICK_ENTRIES = kernel_template(__file__, "sample"), kernel_template(__file__, "pick_entries")
@@ -67,11 +68,11 @@ def is_whole_product_cheaper(pattern: Pattern, x: View, y: View, dtype: DType) -
     depth, nnz = x.shape[1], pattern.nnz
     if dtypes.is_exact(dtype) or (dtypes.real(dtype).itemsize == 8 and not pattern.device.hardware.has_fast_doubles):
         return False
-    elements = math.prod(extent + -extent % 64 for extent in pattern.shape)
+    elements = math.prod(extent + -extent % _TILE for extent in pattern.shape)
     rate = _TERMS_PER_BYTE.get(dtypes.name_of(dtype)) or _TERMS_PER_BYTE[dtype.itemsize]
     copied = sum(it.shape[0] for it in (x, y) if not _has_whole_rows(it) and not touches_few_rows(it, nnz))
     return (
-        elements * (depth / rate + _RESULT_BYTES) + _LAUNCH_BYTES
+        elements * (depth / rate + _RESULT_BYTES * min(dtype.itemsize / 4, 1)) + _LAUNCH_BYTES
         < (nnz + _COPY_BYTES * copied) * depth * dtype.itemsize
     )
 
@@ -146,14 +147,17 @@ def sample(context: LaunchContext, pattern: Pattern, x: View, y: View, out: View
 
 def _from_whole_product(context: LaunchContext, pattern: Pattern, x: View, y: View, out: View, dtype: DType) -> None:
     """Each result depends on its own two rows alone, so an Inf or NaN reaches no further than it should."""
-    (rows, columns), depth, wide = pattern.shape, x.shape[1], dtypes.widened(dtype)
-    bands = -(-rows // max(1, _BAND_BYTES // (columns * wide.itemsize)))
+    (rows, columns), depth = pattern.shape, x.shape[1]
+    kept = dtype if out.dtype == dtype else dtypes.widened(dtype)  # either way, a result is rounded once
+    bands = -(-rows // max(1, _BAND_BYTES // (columns * kept.itemsize)))
     height = -(-rows // bands)
-    products = context.scratch((height, columns), wide)
+    if bands > 1 and height > _TILE:  # so that each band of a column-major factor starts on a whole word
+        height += -height % _TILE
+    products = context.scratch((height, columns), kept)
     x, y = (
         it if it.dtype == dtype and it.is_aligned() and it.is_compact() else packed(context, it, dtype) for it in (x, y)
     )
-    pick = Launch(PICK_ENTRIES(*pattern.index_types, wide, out.dtype), grid_for(pattern.nnz // bands, 2 * BLOCK))
+    pick = Launch(PICK_ENTRIES(*pattern.index_types, kept, out.dtype), grid_for(pattern.nnz // bands, 2 * BLOCK))
     for first in range(0, rows, height):
         band = x.sliced(slice(first, min(first + height, rows)))
         shape = band.shape[0], columns, depth
