@@ -4,9 +4,10 @@ from torch import Tensor
 
 from sparsegpu.matrix.csr import CSRArray, checked_matrix
 from sparsegpu.torch import calls
-from sparsegpu.torch.linear import SparseLinear
+from sparsegpu.torch.linear import SparseLinear, TunedLinear
+from sparsegpu.torch.replacing import sparsify
 
-__all__ = ["SparseLinear", "sddmm", "spmm"]
+__all__ = ["SparseLinear", "TunedLinear", "sddmm", "sparsify", "spmm"]
 
 
 def spmm(A: CSRArray, B: Tensor, *, values: Tensor | None = None, reduce: str = "sum") -> Tensor:

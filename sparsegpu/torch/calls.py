@@ -74,9 +74,18 @@ def _is_exact(dtype: torch.dtype) -> bool:
 
 
 def multiply(
-    handle: Handle, transposed: bool, dense: Tensor, on_left: bool, values: Tensor | None = None, reduce: str = "sum"
+    handle: Handle,
+    transposed: bool,
+    dense: Tensor,
+    on_left: bool,
+    values: Tensor | None = None,
+    reduce: str = "sum",
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """`matrix @ dense`, or `dense @ matrix.T` with the operand `on_left`. `transposed` transposes the matrix first."""
+    """`matrix @ dense`, or `dense @ matrix.T` with the operand `on_left`. `transposed` transposes the matrix first.
+
+    A sum may have a `bias`, with an element for each of the matrix's rows. It takes the result's type.
+    """
     name = "the input" if on_left else "B"
     rows, columns = handle.shape[::-1] if transposed else handle.shape
     shape = (columns, rows) if on_left else (rows, columns)
@@ -85,6 +94,10 @@ def multiply(
         raise ValueError(f"values has the shape {tuple(values.shape)}, but the matrix has {handle.nnz} stored entries")
     if values is not None and values.device != dense.device:
         raise ValueError(f"values is on {values.device}, but {name} is on {dense.device}")
+    if bias is not None and _checked(bias, "bias").shape != (rows,):
+        raise ValueError(f"bias has the shape {tuple(bias.shape)}, but the matrix has {rows} rows")
+    if bias is not None and bias.device != dense.device:
+        raise ValueError(f"bias is on {bias.device}, but {name} is on {dense.device}")
 
     value_type = getattr(torch, handle.type_name) if values is None else values.dtype
     cast = None if value_type == torch.float64 or value_type.is_complex else _autocast_type(dense)
@@ -104,9 +117,9 @@ def multiply(
 
     result: Tensor
     if reduce in ("sum", "mean"):
-        is_mean = reduce == "mean"
+        is_mean, bias = reduce == "mean", None if bias is None else _cast(bias, dtype)
         result = operators.product(
-            key, transposed, values, dense, False, axis, rows, widened(full) if is_mean else dtype, is_mean
+            key, transposed, values, dense, False, axis, rows, widened(full) if is_mean else dtype, is_mean, bias
         )
     else:
         beside = operators.as_matrix(dense, axis).to(handle.device)

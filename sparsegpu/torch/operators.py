@@ -15,11 +15,12 @@ from sparsegpu.dense.tiles import Term
 from sparsegpu.matrix.build import with_shared_values
 from sparsegpu.matrix.handle import Handle, storage_for
 from sparsegpu.product.aggregation import aggregate, row_shares
+from sparsegpu.product.biased import multiply_and_add
 from sparsegpu.product.dispatch import multiply
 from sparsegpu.product.kernels import sampled
 from sparsegpu.product.product import check_device
 from sparsegpu.runtime import dtypes
-from sparsegpu.runtime.arrays import Shape, View, as_view, check_version
+from sparsegpu.runtime.arrays import Shape, View, as_view, check_version, view_of
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.replay import Recorder, replayed
 from sparsegpu.structure.storage import Oriented
@@ -98,19 +99,24 @@ def product(
     rows: int,
     dtype: torch.dtype,
     is_mean: bool,
+    bias: Tensor | None,
 ) -> Tensor:
-    """The matrix, or with `trans_a` its transpose, times `dense` along `axis`."""
+    """The matrix, or with `trans_a` its transpose, times `dense` along `axis`. A sum may have a `bias` of `dtype`."""
 
     def work(context: LaunchContext, matrix: Oriented, views: list[View], target: View) -> None:
         operands = (matrix[0], matrix[1] != trans_a), views[0].leading(axis), target.leading(axis)
         if is_mean:
             aggregate(context, *operands, "mean")
+        elif bias is not None:
+            multiply_and_add(context, *operands, views[1])
         else:
             multiply(context, *operands, may_overlap=False)
 
     shape = list(dense.shape)
     shape[axis] = rows
-    return _run(work, ("product", trans_a, axis, is_mean), (key, transposed, values), {"B": dense}, tuple(shape), dtype)
+    inputs = {"B": dense} if bias is None else {"B": dense, "bias": bias}
+    options = "product", trans_a, axis, is_mean, bias is None
+    return _run(work, options, (key, transposed, values), inputs, tuple(shape), dtype)
 
 
 @operator
@@ -162,14 +168,17 @@ def extreme_gradient(
 
 @operator
 def look_up(key: Tensor, transposed: bool, what: str, like: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    """A copy of the matrix's "values", or its rows' "shares" in a mean, on the device of `like`."""
+    """A copy of the matrix's "values", "indices" or "indptr", or its rows' "shares" in a mean, beside `like`."""
 
     def work(context: LaunchContext, matrix: Oriented, _: list[View], target: View) -> None:
         storage = matrix[0]
         if what == "shares":
             source = row_shares(context, storage.pattern_for(transposed, context))
-        else:
+        elif what == "values":
             source = storage.values_for(context, transposed)
+        else:
+            context.uses(pattern := storage.pattern_for(transposed, context))
+            source = view_of(getattr(pattern, what))
         engine.combine(context, [Term(source)], (), target, source.dtype)
 
     return _run(work, None, (key, transposed, None), {"B": like}, (count,), dtype)
@@ -190,14 +199,17 @@ def _save(ctx: Any, key: Tensor, *tensors: Tensor | None) -> None:
 
 
 def _save_product(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    key, ctx.transposed, values, dense, ctx.trans_a, ctx.axis, _, _, ctx.is_mean = inputs
+    key, ctx.transposed, values, dense, ctx.trans_a, ctx.axis, _, _, ctx.is_mean, _ = inputs
     ctx.inner, ctx.dtype = dense.shape[ctx.axis], dense.dtype
     _save(ctx, key, values, dense if values is not None and values.requires_grad else None)
 
 
 def _product_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     key, values, dense = ctx.saved_tensors
-    of_values = of_dense = None
+    of_values = of_dense = of_bias = None
+    if ctx.needs_input_grad[9]:
+        others = [axis for axis in range(gradient.ndim) if axis != ctx.axis]
+        of_bias = gradient.sum(others) if others else gradient
     if ctx.is_mean:
         like, rows = gradient.new_empty(0).detach(), gradient.shape[ctx.axis]
         shares = look_up(key, ctx.transposed, "shares", like, rows, gradient.real.dtype)
@@ -209,9 +221,9 @@ def _product_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
             sample(key, ctx.transposed, x, y, values.shape[0], _gradient_type(gradient, values.dtype)), values.dtype
         )
     if ctx.needs_input_grad[3]:
-        shape = not ctx.trans_a, ctx.axis, ctx.inner, _gradient_type(gradient, ctx.dtype), False
+        shape = not ctx.trans_a, ctx.axis, ctx.inner, _gradient_type(gradient, ctx.dtype), False, None
         of_dense = _as_gradient(product(key, ctx.transposed, values, gradient.conj(), *shape).conj(), ctx.dtype)
-    return None, None, of_values, of_dense, *[None] * 5
+    return None, None, of_values, of_dense, *[None] * 5, of_bias
 
 
 def _save_sample(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -223,7 +235,7 @@ def _sample_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     key, x, y = ctx.saved_tensors
 
     def of(own: Tensor, other: Tensor, trans_a: bool) -> Tensor:
-        shape = trans_a, 0, own.shape[0], _gradient_type(gradient, own.dtype), False
+        shape = trans_a, 0, own.shape[0], _gradient_type(gradient, own.dtype), False, None
         return _as_gradient(product(key, ctx.transposed, gradient, other.conj(), *shape), own.dtype)
 
     needs_x, needs_y = ctx.needs_input_grad[2:4]
@@ -253,7 +265,7 @@ def _fake_extreme(*given: Any) -> tuple[Tensor, ...]:
 
 register(
     product,
-    lambda key, transposed, values, dense, trans_a, axis, rows, dtype, is_mean: dense.new_empty(
+    lambda key, transposed, values, dense, trans_a, axis, rows, dtype, is_mean, bias: dense.new_empty(
         (*dense.shape[:axis], rows, *dense.shape[axis + 1 :]), dtype=dtype
     ),
     (_save_product, _product_backward),

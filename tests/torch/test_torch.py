@@ -141,7 +141,7 @@ def test_opcheck(device, name):
     values, dense, x = learned(device, nnz), learned(device, 5, 3), learned(device, 6, 3)
     winners = operators.extreme(key, False, values, dense, True, 6, dtype)[1]
     arguments = {
-        "product": (values, dense, False, 0, 6, dtype, True),
+        "product": (values, dense, False, 0, 6, dtype, True, None),
         "sample": (x, dense, nnz, dtype),
         "extreme": (values, dense, True, 6, dtype),
         "sample_winners": (x.detach(), dense.detach(), winners, nnz, dtype),
