@@ -12,6 +12,7 @@ import sparsegpu as sg
 from sparsegpu import cusparse
 from sparsegpu.product.dispatch import multiply
 from sparsegpu.product.kernels import sampled
+from sparsegpu.product.kernels.nvidia import transient
 from sparsegpu.runtime.arrays.library import view_of
 from sparsegpu.runtime.jit.kernels import Launch
 from sparsegpu.structure.transposition import transposition
@@ -35,6 +36,8 @@ def formats(names=tuple(name for name in CANDIDATES if name != "cuSPARSE"), algo
         s = scipy.sparse.csr_array((S.data.astype(dtype).astype("float32"), S.indices, S.indptr), S.shape)
         matrix = sg.CSRArray(s, dtype=dtype)
         both_directions(matrix, s, width, algorithm=algorithm)
+        with mock.patch.multiple(transient, suits=lambda problem: True, BAND_BYTES=700_000):
+            both_directions(sg.CSRArray(s, dtype=dtype), s, width)
         rows = [6, *[1, 0, 2, 8] * 70, -1]  # a minibatch
         both_directions(matrix[rows], s[rows], width, algorithm=algorithm)
         for name in names:

@@ -8,6 +8,7 @@ from sparsegpu.product.kernels import unplanned
 from sparsegpu.product.kernels.cpu import NumPyExtreme, SciPySum
 from sparsegpu.product.kernels.gather import plain
 from sparsegpu.product.kernels.interface import Candidate, Format, Problem
+from sparsegpu.product.kernels.nvidia import transient
 from sparsegpu.product.kernels.nvidia.cusparse import CusparseByName
 from sparsegpu.product.plan import Plan, reads_in_place, with_copies, writes_in_place
 from sparsegpu.product.tuning.tuned import TunedStorage
@@ -29,6 +30,8 @@ def choose(problem: Problem) -> Candidate | None:
         return plain.fitted(problem)
     if problem.is_tuned and not dtypes.is_exact(problem.result_type):
         return None
+    if transient.suits(problem):
+        return transient.Transient(problem.transposed)
     return unplanned.Unplanned(problem.transposed) if unplanned.suits(problem) else plain.fitted(problem)
 
 
@@ -73,6 +76,11 @@ def plan_for(
         sizes = storage.dtype, dense.dtype, math.prod(dense.shape[1:]), context.device.hardware
         in_place = reads_in_place(dense, storage.nnz), not overlaps and writes_in_place(out, storage.nnz)
         problem = Problem(storage.pattern, *sizes, transposed, *how, isinstance(storage, TunedStorage), *in_place)
+        problem.reads_columns, problem.writes_columns = (
+            (bool((it := view.as_matrix()) and abs(it.strides[0]) < abs(it.strides[1])) for view in (dense, out))
+            if context.device is not CPU
+            else (False, False)
+        )
         if (candidate := choose(problem)) is None:
             winner = cast(TunedStorage, storage).winner_for(context, transposed, dense)
             return with_copies(context, problem, (winner.format, None, winner), dense, out, overlaps, blends)

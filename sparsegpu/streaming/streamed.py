@@ -142,7 +142,7 @@ def _block_by_block(context: LaunchContext, stream: _Stream, dense: View, out: V
         dense = packed(context, dense) if why_pack(dense) else dense
 
     def work(step: LaunchContext, block: Storage, rows: View) -> None:
-        multiply(step, (block, False), dense, rows)
+        multiply(step, (block, False), dense, rows, algorithm="sparse")
 
     bands = stream.matrix.bands(stream.block_bytes, _row_bytes(dense, out), False)
     run_pipeline(context, stream.matrix, bands, out, True, work)
@@ -160,7 +160,7 @@ def _summed_over_blocks(context: LaunchContext, stream: _Stream, dense: View, ou
         matrix = block, True
         if step.device is not CPU and block.nnz <= MOST_ENTRIES:
             matrix = Storage(*transposed_once(step, block.pattern, block.values.view)), False
-        multiply(step, matrix, rows, sums, beta=1)
+        multiply(step, matrix, rows, sums, beta=1, algorithm="sparse")
 
     run_pipeline(context, stream.matrix, bands, dense, False, work)
     if out.device is not context.device:

@@ -30,6 +30,7 @@ from sparsegpu.product.kernels import sampled
 from sparsegpu.product.kernels.gather import gather
 from sparsegpu.product.kernels.gather.reductions import REPAIR, SUM, Reduction
 from sparsegpu.product.kernels.gather.settings import GatherShape
+from sparsegpu.product.kernels.nvidia import filling
 from sparsegpu.product.kernels.product_types import product_types
 from sparsegpu.product.kernels.resident.resident import RESIDENT
 from sparsegpu.product.kernels.structured import structured
@@ -118,6 +119,8 @@ def instances():
     for dtype in FLOATING:
         yield gathers(dtype, dtype, dtype, reduction=REPAIR)[0]
         yield tile(dtype, 128, 4)
+        yield filling.FILL_TILES(dtype, INT32, INT32, dtype)
+        yield filling.MEND(dtype, INT32, INT64, dtype, dtypes.sum_type(dtype), dtype)
     for dtype, row_bytes in [(HALF, 2), (FLOAT32, 4), (FLOAT32, 32)]:
         yield tile(dtype, row_bytes, 1)
     for dtype, width in (FLOAT32, 32), (FLOAT32, 128), (HALF, 16), (BFLOAT16, 64):

@@ -40,9 +40,21 @@ def leading_dimension(shape: Shape, strides: Shape, itemsize: int) -> tuple[bool
     return None
 
 
-def gemm(context: LaunchContext, left: View, right: View, target: View, alpha: Scalar = 1, beta: Scalar = 0) -> None:
-    """`target = alpha * left @ right + beta * target`, for aligned matrices or batches of them."""
-    operands, (longest, stage) = (left, right, target), _STAGES[dtypes.real(left.dtype).itemsize]
+def gemm(
+    context: LaunchContext,
+    left: View,
+    right: View,
+    target: View,
+    alpha: Scalar = 1,
+    beta: Scalar = 0,
+    most_terms: int = 0,
+) -> None:
+    """`target = alpha * left @ right + beta * target`, for aligned matrices or batches of them.
+
+    `most_terms` bounds a running sum more tightly than usual.
+    """
+    operands = left, right, target
+    longest, stage = (most_terms, most_terms) if most_terms else _STAGES[dtypes.real(left.dtype).itemsize]
     workspace = context.library_workspace(_WORKSPACE_BYTES)
     if left.shape[-1] <= longest:
         _multiply(context, workspace, *operands, alpha, beta)
@@ -51,13 +63,15 @@ def gemm(context: LaunchContext, left: View, right: View, target: View, alpha: S
         _in_stages(context, workspace, stage, Epilogue(alpha, beta), *batches)
 
 
-def gemm_with_bias(context: LaunchContext, left: View, right: View, target: View, bias: View, alpha: Scalar) -> None:
+def gemm_with_bias(
+    context: LaunchContext, left: View, right: View, target: View, bias: View, alpha: Scalar, most_terms: int = 0
+) -> None:
     """`target = alpha * left @ right + bias[:, None]`. The bias is contiguous, and need not cover padding rows."""
-    if product := _biased_product(context, left, right, target, bias):
+    if not most_terms and (product := _biased_product(context, left, right, target, bias)):
         addresses = *(it.pointer for it in (left, right, target, bias)), context.library_workspace(_WORKSPACE_BYTES)
         context.submit(lambda stream, at: product.run(stream, alpha, *at), *addresses)
         return
-    gemm(context, left, right, target, alpha)
+    gemm(context, left, right, target, alpha, 0, most_terms)
     target = target.sliced(slice(0, bias.size))
     terms = [Term(target), Term(bias.restrided(target.shape, (bias.dtype.itemsize, 0)))]
     combine(context, terms, (Binary.ADD,), target, dtypes.widened(target.dtype))

@@ -40,6 +40,8 @@ class Problem:
     # Whether the operand, or the result, is not to be copied though its columns are not adjacent. Only the gather can.
     reads_in_place: bool = False
     writes_in_place: bool = False
+    reads_columns: bool = False
+    writes_columns: bool = False
     _last: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def remembered(self, key: Hashable, make: Callable[[], Found]) -> Found:

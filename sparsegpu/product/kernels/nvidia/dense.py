@@ -19,6 +19,7 @@ from sparsegpu.structure.pattern import Pattern
 
 LEAST_DENSITY = {2: 0.02, 4: 0.15, 8: 0.1, 16: 0.1}  # by the size of an element
 _ALIGNMENT = 16  # elements in a padded row, for the fastest kernels
+_MOST_TERMS = 2048  # of a running sum in float32, so that it is about as accurate as the gather's
 
 
 def lead_for(columns: int) -> int:
@@ -95,14 +96,16 @@ class Gemm(Launcher):
             target = _scratch(context, (rows, width), dtypes.widened(dtype), writes_columns)
 
         bias = operands.bias and ready(context, operands.bias, dtype)
-        first = 0
+        # Zeros add no error, so short rows need no stages. The lengths of the columns are not known.
+        is_long = (given.shape[0] if transposed else operands.pattern.lengths.longest) > _MOST_TERMS
+        first, most_terms = 0, _MOST_TERMS if is_long and dtypes.real(dtype) == dtypes.FLOAT32 else 0
         for band in self.bands(context, operands, (rows, depth), dtype):
             part = slice(first, first := first + band.shape[0])
             if bias:
                 own = bias.sliced(slice(part.start, min(part.stop, bias.size)))
-                gemm_with_bias(context, band, dense, target.sliced(part), own, operands.alpha)
+                gemm_with_bias(context, band, dense, target.sliced(part), own, operands.alpha, most_terms)
             else:
-                gemm(context, band, dense, target.sliced(part), operands.alpha)
+                gemm(context, band, dense, target.sliced(part), operands.alpha, 0, most_terms)
         result = _corner(target, (out.shape[0], given.shape[1]))
         mend(context, replace(operands, values=values, dense=dense, out=result, bias=bias), transposed)
         if target is not matrix:
