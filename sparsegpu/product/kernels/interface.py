@@ -14,13 +14,14 @@ from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.devices import Device, Hardware
-from sparsegpu.runtime.dtypes import INT32, DType, Scalar
+from sparsegpu.runtime.dtypes import INT32, INT64, DType, Scalar
 from sparsegpu.runtime.lifetimes import Resource
 from sparsegpu.structure.ordering.communities import community_order
 from sparsegpu.structure.pattern import Pattern
 from sparsegpu.structure.validation import validated_pattern
 
 Found = TypeVar("Found")
+_SAMPLE = 1 << 16  # entries from which the sharing is estimated
 
 
 @dataclass
@@ -40,6 +41,10 @@ class Problem:
     # Whether the operand, or the result, is not to be copied though its columns are not adjacent. Only the gather can.
     reads_in_place: bool = False
     writes_in_place: bool = False
+    # Whether the operand, or the result, is an aligned column-major matrix. Such a result overlaps no input.
+    reads_columns: bool = False
+    writes_columns: bool = False
+    context: LaunchContext | None = None  # the caller's, for a choice that must first derive something from the pattern
     _last: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def remembered(self, key: Hashable, make: Callable[[], Found]) -> Found:
@@ -92,6 +97,13 @@ class Problem:
     @functools.cached_property
     def community_order(self) -> Any:
         return community_order(self.pattern) if self.fits_32_bits else None
+
+    def sharing(self, size: int) -> float:
+        """Entries to each column that `size` adjacent rows have, in a stretch from the middle of the matrix."""
+        first = max(0, self.pattern.nnz - _SAMPLE) // 2
+        rows, columns = (array[first : first + _SAMPLE] for array in (self.entry_rows, self.indices))
+        keys = (rows // size).astype(INT64) * self.pattern.shape[1] + columns
+        return len(keys) / len(self.xp.unique(keys))
 
 
 @dataclass(slots=True)
