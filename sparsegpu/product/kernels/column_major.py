@@ -1,0 +1,98 @@
+"""Multiplies a column-major operand into a column-major result where they lie, as `X @ A` has them in C order.
+
+That spares two transposes, and pays if rows are short and their neighbours have neighbouring columns. See
+column_major.cuh.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sparsegpu.product.kernels.interface import Direct, Operands, Problem
+from sparsegpu.product.kernels.product_types import ProductTypes, product_types, scalars
+from sparsegpu.runtime.arrays import Shape, View
+from sparsegpu.runtime.context import LaunchContext, open_context
+from sparsegpu.runtime.dtypes import INT32
+from sparsegpu.runtime.jit.kernels import BLOCK, MOST_GRID_ROWS, WARP, Launch, kernel_template, power_of_two
+from sparsegpu.structure.pattern import Pattern
+from sparsegpu.structure.transposition.transposition import transposition_of
+
+MULTIPLY_COLUMNS = kernel_template(__file__, "multiply_columns")
+COUNT_LINES = kernel_template(__file__, "count_lines")
+
+FEWEST_ELEMENTS = 1 << 21  # of the operand and the result; with fewer, the transposes cost less than a wait
+LONGEST_ROW = 64  # one thread adds it up, while its warp waits
+LONGEST_MEAN = 16  # beyond this, the threads' scattered loads of their entries cost more than the transposes
+MOST_LINES = 0.5  # that the warps touch in a dense column, for each element of it and of the result's
+CACHED_BYTES, CACHED_LINES = 8 << 10, 4  # in a column this short, which stays in L1, so many lines count as one
+_SAMPLED_WARPS = 1024
+
+
+def is_column_major(array: View) -> bool:
+    """Whether it is an aligned matrix with several columns, each of them contiguous."""
+    matrix = array.as_matrix()
+    return bool(matrix and min(matrix.shape) > 1 and matrix.strides[0] == matrix.dtype.itemsize and matrix.is_aligned())
+
+
+def lines_per_row(pattern: Pattern, caller: LaunchContext | None) -> float:
+    """The cache lines that a warp's loads touch in one dense column, for each of its rows, from a fixed sample."""
+
+    def count() -> float:
+        if caller:
+            caller.refuse_capture("the matrix must be planned first; run the product once beforehand")
+        launch = Launch(COUNT_LINES(*pattern.index_types), (_SAMPLED_WARPS * WARP // BLOCK, 1, 1))
+        with open_context(pattern.device) as context:
+            context.uses(pattern)
+            total = pattern.device.xp.zeros(1, INT32)
+            launch(context, indices=pattern.indices, indptr=pattern.indptr, total=total, rows=pattern.shape[0])
+            return int(total.get()[0]) / (_SAMPLED_WARPS * WARP)
+
+    return pattern.structures.get("lines per row", count)
+
+
+def suits(problem: Problem) -> bool:
+    pattern = problem.pattern
+    rows, columns = pattern.shape[::-1] if problem.transposed else pattern.shape
+    is_large = (rows + columns) * problem.width >= FEWEST_ELEMENTS
+    if not (problem.reads_columns and problem.writes_columns and is_large and pattern.nnz <= LONGEST_MEAN * rows):
+        return False
+    if problem.transposed:
+        pattern = transposition_of(pattern, problem.context).pattern
+    most = MOST_LINES * (CACHED_LINES if columns * problem.operand_type.itemsize <= CACHED_BYTES else 1)
+    is_short = pattern.lengths.longest <= LONGEST_ROW
+    return is_short and lines_per_row(pattern, problem.context) * rows <= most * (rows + columns)
+
+
+@dataclass(frozen=True)
+class ColumnMajor(Direct):
+    sum_bytes: int = 32  # that a thread holds
+    entries: int = 4  # whose loads are in flight together
+    band: int = 16  # blocks that take the same rows side by side
+    takes_any_layout = True
+
+    def describe(self) -> Iterator[str]:
+        yield "Kernel: a thread for each row, since the rows are short and both dense matrices are column-major."
+
+    def run(self, context: LaunchContext, operands: Operands) -> None:
+        pattern, (dense, out) = operands.pattern, operands.matrices()
+        types = product_types(operands.values.dtype, dense.dtype, out.dtype, *pattern.index_types)
+        launch = plan_columns(self, types, out.shape, dense.strides[1], out.strides[1])
+        arrays = {"indices": pattern.indices, "indptr": pattern.indptr, "values": operands.values}
+        launch(context, dense=dense, out=out, scalars=scalars(operands.alpha, operands.beta, types), **arrays)
+
+
+@functools.lru_cache(maxsize=256)
+def plan_columns(settings: ColumnMajor, types: ProductTypes, shape: Shape, dense_step: int, out_step: int) -> Launch:
+    """`shape` is the result's, and the steps are the bytes from one column to the next."""
+    rows, width = shape
+    columns = min(power_of_two(width), settings.sum_bytes // max(types.sum.itemsize, 4))
+    blocks = -(-width // columns)
+    bands = -(-blocks // settings.band)
+    return Launch(
+        MULTIPLY_COLUMNS(types, columns, settings.entries, width % columns == 0),
+        (-(-blocks // bands), min(-(-rows // BLOCK), MOST_GRID_ROWS), min(bands, MOST_GRID_ROWS)),
+        rows=rows,
+        width=width,
+        dense_column_stride=dense_step,
+        out_column_stride=out_step,
+    )
