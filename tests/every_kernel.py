@@ -11,7 +11,7 @@ from support import ROOT, assert_product, assert_same, put, random_dense, with_r
 import sparsegpu as sg
 from sparsegpu import cusparse
 from sparsegpu.product.dispatch import multiply
-from sparsegpu.product.kernels import sampled
+from sparsegpu.product.kernels import column_major, sampled
 from sparsegpu.product.kernels.nvidia import transient
 from sparsegpu.runtime.arrays.library import view_of
 from sparsegpu.runtime.jit.kernels import Launch
@@ -46,6 +46,12 @@ def formats(names=tuple(name for name in CANDIDATES if name != "cuSPARSE"), algo
     few = with_row_lengths([2, 0, 700, 1], 30_001)  # neither F-order operand is copied
     both_directions(sg.CSRArray(few), few, 5, algorithm=algorithm)
     both_directions(sg.CSRArray(few).T, few.T, 5, algorithm=algorithm)
+
+
+def columns():
+    short = with_row_lengths([0, 1, 5, 2] * 67, 131)
+    with mock.patch.multiple(column_major, FEWEST_ELEMENTS=0, MOST_LINES=np.inf):
+        both_directions(sg.CSRArray(short), short, 11)
 
 
 def a_race():
@@ -129,7 +135,7 @@ def run_our_own():
         call(launch, *arguments, **fields)
 
     with mock.patch.object(Launch, "_queue", noting):
-        for part in formats, a_race, structure, sampled_and_extreme, dense:
+        for part in formats, columns, a_race, structure, sampled_and_extreme, dense:
             part()
     assert launched == kernel_names(), f"not launched: {kernel_names() - launched}"
     return launched

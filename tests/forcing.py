@@ -15,6 +15,7 @@ from sparsegpu.product.kernels.nvidia import cusparse, dense
 from sparsegpu.product.kernels.resident import resident, tiles
 from sparsegpu.product.kernels.structured import structured
 from sparsegpu.product.kernels.structured.layout import Part
+from sparsegpu.product.kernels.windows import windows
 from sparsegpu.product.tuning import race
 
 
@@ -30,7 +31,7 @@ def any_order(pattern):
 
 
 def two_of_four(problem, part, parts):
-    if not structured.has_type(problem):
+    if not structured.can_multiply(problem):
         return plain.Plain()
     return structured.StructuredTiles(part, structured.shapes(problem.result_type, problem.width)[0], parts)
 
@@ -41,6 +42,9 @@ CANDIDATES = {
     "grouped by 2": lambda problem: grouped.Grouped(Variant(plain.lane_choices(problem)[0], rows=2)),
     "grouped by 3": lambda problem: grouped.Grouped(Variant(rows=3)),
     "grouped by 4": lambda problem: grouped.Grouped(Variant(rows=4)),
+    "windows": lambda problem: (
+        windows.Windows(windows.TILINGS[8][0]) if windows.can_multiply(problem) else plain.Plain()
+    ),
     "resident": lambda problem: resident.ResidentTiles(small_tiles(problem), "number", 5),
     "resident by popularity": lambda problem: resident.ResidentTiles(small_tiles(problem), "popularity", 200),
     "structured": lambda problem: two_of_four(problem, Part(0, 768), 1),

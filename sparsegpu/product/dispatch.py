@@ -4,7 +4,7 @@ import math
 from typing import cast
 
 from sparsegpu.dense.elementwise.copy import scale
-from sparsegpu.product.kernels import unplanned
+from sparsegpu.product.kernels import column_major, unplanned
 from sparsegpu.product.kernels.cpu import NumPyExtreme, SciPySum
 from sparsegpu.product.kernels.gather import plain
 from sparsegpu.product.kernels.interface import Candidate, Format, Problem
@@ -28,11 +28,14 @@ def choose(problem: Problem) -> Candidate | None:
         return CusparseByName(is_tuned=False)
     if problem.reduce != "sum" or problem.reads_in_place or problem.writes_in_place:
         return plain.fitted(problem)
+    is_dense, is_small = transient.suits(problem), unplanned.suits(problem)
+    if not (is_dense or is_small) and column_major.suits(problem):
+        return column_major.ColumnMajor()
     if problem.is_tuned and not dtypes.is_exact(problem.result_type):
         return None
-    if transient.suits(problem):
+    if is_dense:
         return transient.Transient(problem.transposed)
-    return unplanned.Unplanned(problem.transposed) if unplanned.suits(problem) else plain.fitted(problem)
+    return unplanned.Unplanned(problem.transposed) if is_small else plain.fitted(problem)
 
 
 def multiply(
@@ -76,11 +79,8 @@ def plan_for(
         sizes = storage.dtype, dense.dtype, math.prod(dense.shape[1:]), context.device.hardware
         in_place = reads_in_place(dense, storage.nnz), not overlaps and writes_in_place(out, storage.nnz)
         problem = Problem(storage.pattern, *sizes, transposed, *how, isinstance(storage, TunedStorage), *in_place)
-        problem.reads_columns, problem.writes_columns = (
-            (bool((it := view.as_matrix()) and abs(it.strides[0]) < abs(it.strides[1])) for view in (dense, out))
-            if context.device is not CPU
-            else (False, False)
-        )
+        problem.reads_columns, problem.context = column_major.is_column_major(dense), context
+        problem.writes_columns = not overlaps and column_major.is_column_major(out)
         if (candidate := choose(problem)) is None:
             winner = cast(TunedStorage, storage).winner_for(context, transposed, dense)
             return with_copies(context, problem, (winner.format, None, winner), dense, out, overlaps, blends)

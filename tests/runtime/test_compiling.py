@@ -26,7 +26,7 @@ from sparsegpu.dense.tiles.operators import Binary, Comparison, Unary
 from sparsegpu.dense.tiles.space import merged_axes
 from sparsegpu.dense.tiles.terms import Form
 from sparsegpu.matrix.methods import selection
-from sparsegpu.product.kernels import sampled
+from sparsegpu.product.kernels import column_major, sampled
 from sparsegpu.product.kernels.gather import gather
 from sparsegpu.product.kernels.gather.reductions import REPAIR, SUM, Reduction
 from sparsegpu.product.kernels.gather.settings import GatherShape
@@ -35,6 +35,7 @@ from sparsegpu.product.kernels.product_types import product_types
 from sparsegpu.product.kernels.resident.resident import RESIDENT
 from sparsegpu.product.kernels.structured import structured
 from sparsegpu.product.kernels.unplanned import plan_rows
+from sparsegpu.product.kernels.windows import windows
 from sparsegpu.product.tuning import timer
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.dtypes import FLOAT32, INT32, INT64
@@ -114,6 +115,12 @@ def workload_instances():
 
 
 def instances():
+    for dtype, index, shape in (HALF, INT32, (8, True, 2, False, True)), (BFLOAT16, INT64, (2, False, 4, True, False)):
+        types = product_types(dtype, dtype, dtype, index, index, index)
+        yield windows.MULTIPLY_WINDOWS(template("WindowShape", types, *shape, 640, 1))
+        yield from (windows.FILL_WINDOWS(dtype, index, index), column_major.COUNT_LINES(index, index))
+    for dtype, index in (EXACT[0], INT32), (HALF, INT32), (COMPLEX, INT64):
+        yield column_major.MULTIPLY_COLUMNS(product_types(dtype, dtype, dtype, index, index), 2, 4, False)
     for dtype in FLOATING + EXACT:
         yield from gathers(dtype, dtype, dtype)
     for dtype in FLOATING:

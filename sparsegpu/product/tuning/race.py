@@ -13,6 +13,7 @@ from sparsegpu.product.kernels.interface import Candidate, Format, Launcher, Ope
 from sparsegpu.product.kernels.nvidia import cusparse, dense, spmm
 from sparsegpu.product.kernels.resident import resident
 from sparsegpu.product.kernels.structured import structured
+from sparsegpu.product.kernels.windows import windows
 from sparsegpu.product.tuning.timer import Timer
 from sparsegpu.runtime.arrays import View, view_of
 from sparsegpu.runtime.context import LaunchContext
@@ -23,7 +24,7 @@ from sparsegpu.runtime.jit.waiting import progress, wait
 from sparsegpu.runtime.jit.waiting import start as start_in_thread
 from sparsegpu.runtime.nvidia import LibraryError
 
-FORMATS: list[Any] = [plain, renumbered, grouped, resident, structured, dense, cusparse]
+FORMATS: list[Any] = [plain, renumbered, grouped, windows, resident, structured, dense, cusparse]
 
 MARGIN, MARGIN_US = 0.99, 0.4  # a later candidate must win by both, so that noise does not displace a simpler one
 MOST_MEMORY = 2  # for a sparse format, over the bytes of CSR

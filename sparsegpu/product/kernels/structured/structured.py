@@ -41,6 +41,7 @@ STRUCTURED = kernel_template(__file__, "structured", is_specific=True)
 SPLIT_VALUES, SPLIT_OPERAND = kernel_template(__file__, "split_values"), kernel_template(__file__, "split_operand")
 
 FEWEST_ENTRIES, NARROWEST = 1 << 18, 9  # below these, the three further kernels cost more than tensor cores save
+_HOPPER = 90
 STAGES_AHEAD = 3
 _MOST_STAGES = 256  # of a part, which bounds the rounding error of its totals
 _BLOCK_COST = 3  # of starting and ending, in stages
@@ -197,14 +198,16 @@ def _least_density(number: DType, columns: int) -> float:
     return 2 * number.itemsize / (1 + columns * number.itemsize)
 
 
-def has_type(problem: Problem) -> bool:
-    return problem.result_type == FLOAT32 or dtypes.is_16_bit_float(problem.result_type)
+def can_multiply(problem: Problem) -> bool:
+    """Whether the GPU, the types and the extents allow it."""
+    has_type = problem.result_type == FLOAT32 or dtypes.is_16_bit_float(problem.result_type)
+    return has_type and problem.hardware.architecture == _HOPPER and problem.fits_32_bits
 
 
 def candidates(problem: Problem) -> Iterator[StructuredTiles]:
     number = problem.result_type
     is_large = problem.pattern.nnz >= FEWEST_ENTRIES and problem.width >= NARROWEST
-    if not (problem.hardware.architecture == 90 and has_type(problem) and is_large and problem.fits_32_bits):
+    if not (can_multiply(problem) and is_large):
         return
     choices = shapes(number, problem.width)
     least = _least_density(number, choices[0].columns)
