@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from sparsegpu.product.dispatch import plan_for
+from sparsegpu.product.kernels.padding import Padding
 from sparsegpu.product.product import Product
 from sparsegpu.product.tuning.race import Race
 from sparsegpu.runtime.arrays import View, c_strides
@@ -31,10 +32,14 @@ def describe(product: Product) -> Iterator[str]:
             yield "Copy: its values are reordered at each call, since they may be written from outside."
     if plan.why_pack:
         yield f"Copy: the dense operand is transposed or packed into a temporary, since {plan.why_pack}."
+    if isinstance(plan.launcher, Padding):
+        yield f"Copy: the dense operand's rows are padded to {plan.launcher.pitch} bytes, as each is read many times."
     yield from _race(plan.winner.race) if plan.winner else plan.launcher.describe()
+    if plan.winner and plan.winner.values.view.size < storage.nnz:
+        yield "Values: all are equal, so only one is read."
     if plan.why_stage:
         yield f"Copy: the result is transposed out of a temporary, since {plan.why_stage}."
-    if not plan.why_pack and not plan.why_stage:
+    if not (plan.why_pack or plan.why_stage or isinstance(plan.launcher, Padding)):
         yield "No change of layout is needed."
 
 

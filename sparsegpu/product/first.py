@@ -4,7 +4,7 @@ It covers what a replay would, where the plain gather needs no copy. Its launche
 operand's signature alone, and are the ones that a plan would have, so the bits are too.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sparsegpu.product.dispatch import choose
@@ -12,6 +12,7 @@ from sparsegpu.product.kernels.gather.gather import plan_gather
 from sparsegpu.product.kernels.gather.plain import Plain
 from sparsegpu.product.kernels.gather.settings import PLAIN
 from sparsegpu.product.kernels.interface import Problem
+from sparsegpu.product.kernels.padding import better_pitch
 from sparsegpu.product.kernels.product_types import scalars
 from sparsegpu.product.plan import why_pack
 from sparsegpu.product.tuning.tuned import TunedStorage
@@ -22,10 +23,11 @@ from sparsegpu.runtime.devices import CPU
 from sparsegpu.runtime.driver import is_out_of_gpu_memory
 from sparsegpu.runtime.lifetimes import Resource, mark_uses, release_dropped
 from sparsegpu.structure.ordering.row_order import row_order_on
+from sparsegpu.structure.pattern import Cache
 from sparsegpu.structure.storage import Storage
 
-_MOST_PLANS = 256
 _ADDRESSES = "values", "indices", "indptr", "list", "dense", "out", "partials"
+_UNUSED = "carried", "carried_starts", "winners", "slope", "intercept"
 
 
 class _FirstPlan(NamedTuple):
@@ -35,7 +37,7 @@ class _FirstPlan(NamedTuple):
     steps: list[Step]
 
 
-_plans: dict[Hashable, _FirstPlan] = {}
+_plans = Cache(limit=256)
 
 
 def _planned(storage: Storage, library: Library, dense: View) -> _FirstPlan | None:
@@ -43,13 +45,13 @@ def _planned(storage: Storage, library: Library, dense: View) -> _FirstPlan | No
     if dense.as_matrix() is not dense or dense.shape[0] != pattern.shape[1] or dense.device is not device:
         return None
     problem = Problem(pattern, storage.dtype, dense.dtype, dense.shape[1], device.hardware)
-    if why_pack(dense) or type(choose(problem)) is not Plain:
+    if why_pack(dense) or better_pitch(pattern.nnz, dense) or type(choose(problem)) is not Plain:
         return None
     shape, dtype = (pattern.shape[0], dense.shape[1]), dtypes.product_type(storage.dtype, dense.dtype)
     out = View(0, shape, c_strides(shape, dtype.itemsize), dtype, device, None)
     matrix = pattern.lengths, (storage.dtype, *pattern.index_types), (shape[0], *dense.shape)
     plan = plan_gather(*matrix, dense.layout, out.layout, PLAIN, 0, device)
-    rest = {"carried": 0, "carried_starts": 0, "winners": 0, "scalars": scalars(1, 0, plan.types)}
+    rest = dict.fromkeys(_UNUSED, 0) | {"scalars": scalars(1, 0, plan.types)}
     steps = [launch.as_step(device, _ADDRESSES, **rest) for launch in plan.launches]
     return _FirstPlan(library.maker(out), plan.shape.listed, plan.workspace_bytes, steps)
 
@@ -65,12 +67,8 @@ def first_product(storage: Storage, operand: Any) -> Any:
     if (stream := usual_stream(device, (CUPY, library, *storage.writers))) is None:
         return None
     key = pattern.lengths, pattern.shape, pattern.index_types, storage.dtype, device, found[0]
-    if (plan := _plans.get(key)) is None:
-        if (plan := _planned(storage, library, as_view(operand, "the right operand"))) is None:
-            return None
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        _plans[key] = plan
+    if (plan := _plans.get(key, lambda: _planned(storage, library, as_view(operand, "the right operand")))) is None:
+        return None
 
     storage.check_borrowed()
     release_dropped()

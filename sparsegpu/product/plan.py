@@ -1,20 +1,20 @@
 """How one layout of operands is multiplied: which copies, then which kernel."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sparsegpu.dense.elementwise.copy import copy, packed
+from sparsegpu.dense.elementwise.copy import copy
 from sparsegpu.product.kernels.interface import Format, Launcher, Operands, Problem
-from sparsegpu.product.kernels.product_types import touches_few_rows
+from sparsegpu.product.kernels.padding import padded, pitch_of_copy
+from sparsegpu.product.kernels.product_types import FEW_RESULTS, touches_few_rows
 from sparsegpu.product.tuning.tuned import Winner
 from sparsegpu.runtime import dtypes
-from sparsegpu.runtime.arrays import View, c_strides
+from sparsegpu.runtime.arrays import View
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.dtypes import DType
 from sparsegpu.structure.pattern import Pattern
 from sparsegpu.structure.storage import Storage
-
-FEW_RESULTS = 1 << 16  # scattering this many costs less than launching a transpose
 
 
 def _why_copy(matrix: View | None) -> str | None:
@@ -56,13 +56,20 @@ def why_stage(out: View, overlaps: bool) -> str | None:
     return "it overlaps an input" if overlaps else _why_copy(matrix)
 
 
-def _matrix_to_come(view: View, dtype: DType | None) -> View:
-    """The matrix that the kernel will see: `view`, or a C-order temporary of `dtype`."""
+def _takes_columns(built: Format, problem: Problem, array: View, is_result: bool) -> bool:
+    matrix = array.as_matrix()
+    if not (matrix and matrix.is_aligned() and matrix.dtype.itemsize == matrix.strides[0] < matrix.strides[1]):
+        return False
+    return built.takes_columns(problem, matrix, is_result)
+
+
+def _matrix_to_come(view: View, dtype: DType | None, pitch: int = 0) -> View:
+    """The matrix that the kernel will see: `view`, or a C-order temporary of `dtype`, which may have a `pitch`."""
     matrix = view.as_matrix() if dtype is None else None
     if matrix is not None:
         return matrix
     shape, dtype = (view.shape[0], math.prod(view.shape[1:])), dtype or view.dtype
-    return View(0, shape, c_strides(shape, dtype.itemsize), dtype, view.device, None)
+    return View(0, shape, (pitch or shape[1] * dtype.itemsize, dtype.itemsize), dtype, view.device, None)
 
 
 class Plan(NamedTuple):
@@ -72,6 +79,7 @@ class Plan(NamedTuple):
     why_pack: str | None = None
     why_stage: str | None = None
     staged_type: DType = dtypes.FLOAT32
+    pitch: int = 0  # of the operand's copy
 
     def run(self, context: LaunchContext, storage: Storage, dense: View, out: View, *rest: Any) -> None:
         """`rest` is the remaining `Operands`."""
@@ -81,7 +89,7 @@ class Plan(NamedTuple):
         else:
             context.uses(pattern := self.transposition or storage.pattern)
             values = storage.values_for(context, self.transposition is not None)
-        operands = Operands(pattern, values, packed(context, dense) if self.why_pack else dense, out, *rest)
+        operands = Operands(pattern, values, padded(context, dense, self.pitch) if self.why_pack else dense, out, *rest)
         if self.why_stage:
             beta, operands.beta, operands.out = operands.beta, 0, context.scratch(out.shape, self.staged_type)
             self.launcher.run(context, operands)
@@ -100,9 +108,17 @@ def with_copies(
     blends: bool,
 ) -> Plan:
     """A plan that gives the format the layouts that it needs."""
-    packs = None if problem.reads_in_place else why_pack(dense)
+    if winner := source[2]:
+        problem = replace(problem, pattern=winner.pattern, transposed=False)
+    built, pitch = source[0], problem.width * dense.dtype.itemsize
+    packs = None if problem.reads_in_place or _takes_columns(built, problem, dense, False) else why_pack(dense)
     stages = None if problem.writes_in_place else why_stage(out, overlaps)
+    if stages and not overlaps and _takes_columns(built, problem, out, True):
+        stages = None
+    if built.likes_padding:
+        pitch = pitch_of_copy(problem.pattern.nnz, dense.shape[0], pitch)
     # The temporary holds the product alone. The old values of `out` join it in the copy back.
     staged = dtypes.widened(problem.result_type) if blends else out.dtype
-    matrices = _matrix_to_come(dense, dense.dtype if packs else None), _matrix_to_come(out, staged if stages else None)
-    return Plan(source[0].bind(context, problem.value_type, *matrices), *source[1:], packs, stages, staged)
+    dense = _matrix_to_come(dense, dense.dtype if packs else None, pitch)
+    launcher = built.bind(context, problem.value_type, dense, _matrix_to_come(out, staged if stages else None))
+    return Plan(launcher, *source[1:], packs, stages, staged, pitch)

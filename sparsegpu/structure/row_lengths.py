@@ -26,3 +26,8 @@ class RowLengths(NamedTuple):
     def is_irregular(self) -> bool:
         """Rows that are alike need no list, and often come from a mesh, whose own order has locality."""
         return self.longest > 2 * self.mean + 20
+
+    @property
+    def needs_a_list(self) -> bool:
+        """Whether the longest row is too long for a team that suits the mean."""
+        return self.longest > 4 * self.mean + 20

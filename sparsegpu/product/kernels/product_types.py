@@ -9,8 +9,10 @@ from sparsegpu.runtime.arrays import WIDEST_ACCESS, Layout, View
 from sparsegpu.runtime.dtypes import INT32, DType, Scalar
 from sparsegpu.runtime.jit.kernels import template
 
+SECTOR = 32  # bytes that the caches move as one
 LINE = 8  # loads of 16 bytes in a cache line; a group with fewer lanes fetches lines in halves
 FEWEST_STEPS = 8  # two batches of loads, which take about as long as a team needs to meet
+FEW_RESULTS = 1 << 16  # scattering this many costs less than launching a transpose
 _SCATTERED = 32  # half the bytes that memory fetches for one scattered element; a copy moves each element twice
 _LOAD_SUMS = 32  # the most bytes that one load's sums may take, or registers run out
 

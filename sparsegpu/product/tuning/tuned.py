@@ -4,15 +4,21 @@ import functools
 import threading
 from typing import Any, NamedTuple
 
+from sparsegpu.dense.elementwise.copy import copy_to
+from sparsegpu.dense.integers import wrapped
 from sparsegpu.product.kernels.interface import Candidate, Format, Problem
 from sparsegpu.product.tuning.race import Race, race
-from sparsegpu.runtime.arrays import CUPY, View
+from sparsegpu.runtime.arrays import CUPY, View, view_of
 from sparsegpu.runtime.context import LaunchContext
+from sparsegpu.runtime.devices import CPU, Device
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.jit.kernels import power_of_two
 from sparsegpu.structure.pattern import Cache, Held, Pattern
 from sparsegpu.structure.storage import Storage
+
+_GLANCE = 256  # words of the values that settle most matrices with no kernel
+_PART = 1 << 24  # and that are compared at a time
 
 
 class Kind(NamedTuple):
@@ -23,11 +29,25 @@ class Kind(NamedTuple):
     operand_type: DType
     widest: int  # widths above half of this
     is_whole: bool  # whether rows of the operand are whole 16-byte loads
+    has_one_value: bool
 
 
 @functools.lru_cache(maxsize=1024)
-def kind_of(transposed: bool, value_type: DType, operand_type: DType, width: int) -> Kind:
-    return Kind(transposed, value_type, operand_type, power_of_two(width), width * operand_type.itemsize % 16 == 0)
+def kind_of(transposed: bool, value_type: DType, operand_type: DType, width: int, has_one_value: bool = False) -> Kind:
+    is_whole = width * operand_type.itemsize % 16 == 0
+    return Kind(transposed, value_type, operand_type, power_of_two(width), is_whole, has_one_value)
+
+
+def _are_all_equal(values: Any, device: Device) -> bool:
+    """Bit for bit, for contiguous values on a GPU."""
+    size = values.dtype.itemsize
+    words, step = values.view(f"int{8 * min(size, 8)}"), max(1, size // 8)
+    with LaunchContext(device):
+        start = words[:_GLANCE].get()
+        if (start[step:] != start[:-step]).any():
+            return False
+        parts = (words[at : at + _PART + step] for at in range(len(start) - step, len(words) - step, _PART))
+        return not any((wrapped(part[step:]) != wrapped(part[:-step])).sum() for part in parts)
 
 
 class Choices:
@@ -35,7 +55,7 @@ class Choices:
 
     def __init__(self) -> None:
         self.races: dict[Kind, Race] = {}
-        self.formats: dict[tuple[bool, Candidate], Format] = {}  # by direction
+        self.formats: dict[tuple[bool, bool, Candidate], Format] = {}  # by direction, and whether for one value
         self.changing = threading.Lock()
 
 
@@ -47,9 +67,13 @@ class Winner(NamedTuple):
 
 
 class TunedStorage(Storage):
-    """Its values never leave it, so all that is derived from them may be kept."""
+    """Its values never leave it, so all that is derived from them may be kept. If all are equal, it holds one."""
 
     def __init__(self, pattern: Pattern, values: Any, choices: Choices | None = None) -> None:
+        self.has_one_value = pattern.device is not CPU and pattern.nnz > 1 and _are_all_equal(values, pattern.device)
+        if self.has_one_value:
+            one = copy_to(view_of(values[:1]), pattern.device)
+            values = cupy.ndarray(values.shape, values.dtype, one.data, (0,))
         super().__init__(pattern, values)
         self.choices = choices or Choices()
         self._winners: dict[Kind, Winner] = {}
@@ -66,10 +90,21 @@ class TunedStorage(Storage):
             self._winners.clear()
             self.choices.formats.clear()
 
+    def values_for(self, context: LaunchContext, transposed: bool) -> View:
+        """Products that are not raced read a value for each entry. Equal ones are in both directions' order."""
+        if not self.has_one_value or context.is_capturing():
+            return super().values_for(context, transposed and not self.has_one_value)
+        values = self._reordered = self._reordered or Held(self.copy_of_values(False))
+        context.uses(values)
+        return values.view
+
+    def copy_of_values(self, transposed: bool) -> Any:
+        return super().copy_of_values(transposed and not self.has_one_value)
+
     def winner_for(self, context: LaunchContext, transposed: bool, dense: View) -> Winner:
         """`dense` has the summed axis first."""
         width = dense.size // dense.shape[0]
-        kind = kind_of(transposed, self.dtype, dense.dtype, width)
+        kind = kind_of(transposed, self.dtype, dense.dtype, width, self.has_one_value)
         winner = self._winners.get(kind)
         if winner is None:
             context.refuse_capture("the matrix must be tuned first; run the product once beforehand")
@@ -83,17 +118,16 @@ class TunedStorage(Storage):
     def _prepare(self, kind: Kind, width: int) -> Winner:
         choices, pattern = self.choices, self.pattern_for(kind.transposed)
         found, packed = choices.races.get(kind), None
-        problem = Problem(
-            pattern, kind.value_type, kind.operand_type, found.width if found else width, self.device.hardware
-        )
+        sizes = kind.value_type, kind.operand_type, found.width if found else width, self.device.hardware
+        problem, key = Problem(pattern, *sizes, has_one_value=kind.has_one_value), (kind.transposed, kind.has_one_value)
         with LaunchContext(self.device) as context:
-            values = Held(self.copy_of_values(True)) if kind.transposed else self.values
+            values = Held(self.copy_of_values(True)) if kind.transposed or kind.has_one_value else self.values
             if found is None:
                 found, (_, built, packed) = race(problem, values.array)
                 choices.races[kind] = found
             else:
-                built = choices.formats.get((kind.transposed, found.winner)) or _rebuilt(found.winner, problem)
-            built = choices.formats.setdefault((kind.transposed, found.winner), built)
+                built = choices.formats.get((*key, found.winner)) or _rebuilt(found.winner, problem)
+            built = choices.formats.setdefault((*key, found.winner), built)
             for other_kind, other in self._winners.items():  # another range of widths may have packed them
                 same_values = other.format is built or not (other.format.repacks or built.repacks)
                 if other_kind.transposed == kind.transposed and same_values:

@@ -8,7 +8,6 @@
 #include "structure/row_lengths.cuh"
 
 constexpr int kRowsEach = 8;  // a window is kRowsEach * kBlock rows
-constexpr int kGrades = (1 << kFirstBucket) + 1;  // steps of length inside a bucket
 
 template <class Offset>
 struct ListedRow {
@@ -24,12 +23,16 @@ struct OrderArguments {
   int64 counts[kLengthBuckets];
 };
 
-__device__ inline int grade_of(int64 length, int bucket) {
-  return bucket == kFirstBucket ? int(length) : int((length - 1) >> (bucket - 1 - kFirstBucket)) & (kGrades - 2);
+// Grades are steps of length inside a bucket.
+template <int kBits>
+__device__ int grade_of(int64 length, int bucket) {
+  static_assert(kBits >= kFirstBucket, "each length of the first bucket is a grade");
+  return bucket == kFirstBucket ? int(length) : int((length - 1) >> max(bucket - 1 - kBits, 0)) & ((1 << kBits) - 1);
 }
 
-template <class Offset>
+template <class Offset, int kGradeBits = kFirstBucket>
 __global__ void __launch_bounds__(kBlock) order_rows(const __grid_constant__ OrderArguments<Offset> a) {
+  constexpr int kGrades = (1 << kGradeBits) + 1;
   __shared__ unsigned counts[kLengthBuckets][kGrades];
   __shared__ int64 starts[kLengthBuckets][kGrades];
   for (int at = threadIdx.x; at < kLengthBuckets * kGrades; at += kBlock) counts[at / kGrades][at % kGrades] = 0;
@@ -47,7 +50,7 @@ __global__ void __launch_bounds__(kBlock) order_rows(const __grid_constant__ Ord
   for (int i = 0; i < kRowsEach; ++i) {
     if (first + i * kBlock < a.rows) {
       const int bucket = bucket_of(rows[i].length);
-      ranks[i] = atomicAdd(&counts[bucket][grade_of(rows[i].length, bucket)], 1);
+      ranks[i] = atomicAdd(&counts[bucket][grade_of<kGradeBits>(rows[i].length, bucket)], 1);
     }
     __syncthreads();  // keeps the ranks near the order of the rows
   }
@@ -68,7 +71,7 @@ __global__ void __launch_bounds__(kBlock) order_rows(const __grid_constant__ Ord
   for (int i = 0; i < kRowsEach; ++i) {
     if (first + i * kBlock < a.rows) {
       const int bucket = bucket_of(rows[i].length);
-      a.list[starts[bucket][grade_of(rows[i].length, bucket)] + ranks[i]] = rows[i];
+      a.list[starts[bucket][grade_of<kGradeBits>(rows[i].length, bucket)] + ranks[i]] = rows[i];
     }
   }
 }

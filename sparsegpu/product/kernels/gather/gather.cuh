@@ -7,7 +7,7 @@
 // partial sums, which `add_partials` adds). All meet in a fixed order, so results repeat bit for bit.
 // blockIdx.y and z pick a slab of columns, so that the slab of `dense` in use stays in cache.
 #pragma once
-#include "product/kernels/gather/parts.cuh"
+#include "product/kernels/gather/results.cuh"
 
 // The entries that a lane fetches for its group. A column of -1 marks the end of the run.
 template <class Types, class Shape>
@@ -15,15 +15,17 @@ struct Fetched {
   typename Types::Index column[Shape::kHeld];
   typename Types::Value value[Shape::kHeld][Shape::kRows];
 
-  __device__ Fetched(const typename Types::Index* indices, const typename Types::Value* values, int first,
-                     unsigned stride, int length) {
+  template <class Stored>
+  __device__ Fetched(const Stored* indices, const typename Types::Value* values, int first, unsigned stride,
+                     int length) {
 #pragma unroll
     for (int i = 0; i < Shape::kHeld; ++i) {
       const int at = first + i * stride;
-      column[i] = at < length ? read_only(indices + at) : -1;
+      column[i] = at < length ? read_only<Shape::kCaching>(indices + at) : -1;
 #pragma unroll
-      for (int r = 0; r < Shape::kRows; ++r) {
-        value[i][r] = at < length ? read_only(values + at * Shape::kRows + r) : typename Types::Value{};
+      for (int r = 0; r < Shape::kRows && !Shape::kOneValue; ++r) {
+        const auto* stored = values + at * Shape::kRows + r;
+        value[i][r] = at < length ? read_only<Shape::kCaching>(stored) : typename Types::Value{};
       }
     }
   }
@@ -33,8 +35,9 @@ struct Fetched {
 template <class Types, class Shape>
 __device__ bool add_batch(Sums<Types, Shape>& sums, const Fetched<Types, Shape>& fetched, int first,
                           const GatherArguments& a, int64 own_row, const char* dense,
-                          typename Types::Extent row_stride, typename Types::Extent columns_left) {
-  using Load = Pack<typename Types::Operand, Shape::kVector>;
+                          typename Types::Extent row_stride, typename Types::Extent columns_left,
+                          typename Types::Sum one_value) {
+  using Load = Packed<typename Types::Operand, Shape::kVector>;
   constexpr int kLanes = Shape::kColumnLanes;
   Load loaded[Shape::kDepth][Shape::kLoads] = {};
   unsigned rows[Shape::kDepth];
@@ -43,7 +46,8 @@ __device__ bool add_batch(Sums<Types, Shape>& sums, const Fetched<Types, Shape>&
   for (int i = 0; i < Shape::kDepth; ++i) {
     const auto column = columns[i] = from_lane<kLanes>(fetched.column[i / kLanes], first + i);
     if (i == 0 && Shape::kSteps > Shape::kDepth && !__any_sync(kAllLanes, column >= 0)) return false;
-    rows[i] = Shape::kRows > 1 ? column >> kMaskShift : Types::kTakesPadding || column >= 0;
+    const bool is_added = (Types::kTakesPadding && !Shape::kOneValue) || column >= 0;  // one value may be an Inf
+    rows[i] = Shape::kRows > 1 && is_added ? column >> kMaskShift : is_added;
     const auto number = Shape::kRows > 1 ? column & ((1 << kMaskShift) - 1) : column;
     const Load* row = reinterpret_cast<const Load*>(dense + row_offset(number, row_stride));
 #pragma unroll
@@ -58,15 +62,24 @@ __device__ bool add_batch(Sums<Types, Shape>& sums, const Fetched<Types, Shape>&
     typename Types::Sum value[Shape::kRows];
 #pragma unroll
     for (int r = 0; r < Shape::kRows; ++r) {
-      value[r] = from_lane<kLanes>(Types::term(fetched.value[i / kLanes][r]), first + i);
+      value[r] = Shape::kOneValue ? one_value : from_lane<kLanes>(Types::term(fetched.value[i / kLanes][r]), first + i);
     }
     const auto term = [&](int j, int v) {
-      const auto product = value[j / Shape::kLoads] * Types::term(loaded[i][j % Shape::kLoads].at[v]);
+      const auto product = value[j / Shape::kLoads] * Types::term(loaded[i][j % Shape::kLoads][v]);
       return Types::total_of(a, product, own_row, columns[i], a.width - columns_left + j * Shape::kLoadColumns + v);
     };
     sums.add(term, rows[i]);
   }
   return true;
+}
+
+template <class Types, class Shape>
+__device__ auto* stored_columns(const GatherArguments& a) {
+  if constexpr (Shape::kShortColumns) {
+    return static_cast<const unsigned short*>(a.indices);
+  } else {
+    return static_cast<const typename Types::Index*>(a.indices);
+  }
 }
 
 // Sums a run of entries with the `lanes` lanes of this warp that share it.
@@ -75,11 +88,14 @@ __device__ Sums<Types, Shape> sum_run(const GatherArguments& a, int64 row, typen
                                       unsigned lanes) {
   using Extent = typename Types::Extent;
   constexpr int kLanes = Shape::kColumnLanes;
-  const auto* indices = in_registers(static_cast<const typename Types::Index*>(a.indices) + begin);
-  const auto* values = in_registers(static_cast<const typename Types::Value*>(a.values) + int64(begin) * Shape::kRows);
+  const auto* indices = in_registers(stored_columns<Types, Shape>(a) + begin);
+  const auto* values = static_cast<const typename Types::Value*>(a.values);
+  const auto one_value = Shape::kOneValue ? Types::term(read_only(values)) : typename Types::Sum{};
+  if (!Shape::kOneValue) values = in_registers(values + int64(begin) * Shape::kRows);
   const Extent column = first_column<Types, Shape>(), columns_left = Extent(a.width) - column;
   const auto column_bytes = Shape::kStrided ? a.dense_column_stride : sizeof(typename Types::Operand);
-  const char* dense = in_registers(a.dense + column * column_bytes);
+  const int64 first_row = Shape::kShortColumns ? a.slope * row + a.intercept : 0;
+  const char* dense = in_registers(a.dense + column * column_bytes + first_row * a.dense_row_stride);
 
   // Together the lanes fetch consecutive entries, dealt out to the groups in turn.
   const unsigned lane = threadIdx.x & (lanes - 1);
@@ -92,7 +108,7 @@ __device__ Sums<Types, Shape> sum_run(const GatherArguments& a, int64 row, typen
     if (Shape::kFetchesAhead) next = {indices, values, at + own, lanes, length};
 #pragma unroll 1
     for (int first = 0; first < Shape::kSteps; first += Shape::kDepth) {
-      if (!add_batch(sums, fetched, first, a, row, dense, a.dense_row_stride, columns_left)) break;
+      if (!add_batch(sums, fetched, first, a, row, dense, a.dense_row_stride, columns_left, one_value)) break;
     }
     if (!Shape::kFetchesAhead) next = {indices, values, at + own, lanes, length};
   }
@@ -120,7 +136,7 @@ __device__ bool reduce_team(Sums<Types, Shape>& sums, int team_shift) {
     sums.add([&](int j, int v) { return from_partner(sums.part[j].at[v], distance); });
   }
   const bool leads = (threadIdx.x & (lanes - 1)) < kLanes;
-  if (lanes > kWarp) {
+  if (!Shape::kStoresColumns && lanes > kWarp) {
     auto* own = dynamic_shared_memory<Sums<Types, Shape>>() + threadIdx.x / kWarp * kLanes + threadIdx.x % kWarp;
     if (threadIdx.x % kWarp < kLanes) *own = sums;
     __syncthreads();
@@ -131,58 +147,6 @@ __device__ bool reduce_team(Sums<Types, Shape>& sums, int team_shift) {
     }
   }
   return leads;
-}
-
-// Whether any of this block's results, for the lanes that have a row, is not finite.
-template <class Types, class Shape>
-__device__ bool needs_repair(const GatherArguments& a, bool has_row, int64 row) {
-  using Results = Pack<typename Types::Out, Shape::kVector>;
-  bool is_clean = true;
-#pragma unroll
-  for (int j = 0; j < Shape::kLoads; ++j) {
-    const auto column = first_column<Types, Shape>() + j * Shape::kLoadColumns;
-    if (!has_row || column >= a.width) continue;
-    const char* out = a.out + row * a.out_row_stride + column * a.out_column_stride;
-    const Results results = *reinterpret_cast<const Results*>(out);
-#pragma unroll
-    for (const auto result : results.at) is_clean &= is_finite(result);
-  }
-  return __syncthreads_or(!is_clean);
-}
-
-template <class Types, class Shape>
-__device__ void store(const GatherArguments& a, const Sums<Types, Shape>& sums, int64 team_row, bool is_empty) {
-  using Out = typename Types::Out;
-  using Results = Pack<Out, Shape::kVector>;
-#pragma unroll
-  for (int j = 0; j < Shape::kParts; ++j) {
-    const auto column = first_column<Types, Shape>() + j % Shape::kLoads * Shape::kLoadColumns;
-    const int64 row = team_row * Shape::kRows + j / Shape::kLoads;
-    if (column >= typename Types::Extent(a.width) || (Shape::kRows > 1 && row >= a.out_rows)) continue;
-    char* out = a.out + row * a.out_row_stride + column * a.out_column_stride;
-    const auto element = [&](int v) { return reinterpret_cast<Out*>(out + v * a.out_column_stride); };
-    const auto sum = [&](int v) { return Types::sum_of(a, sums.part[j].at[v], row * a.width + column + v, is_empty); };
-    Results results;
-#pragma unroll
-    for (int v = 0; v < Shape::kVector; ++v) {
-      results.at[v] = convert<Out>(as_result<typename Types::Result>(sum(v)));
-    }
-    if (a.scalars.scales || a.scalars.reads_out) {
-#pragma unroll
-      for (int v = 0; v < Shape::kVector; ++v) results.at[v] = a.scalars.applied<Types>(sum(v), element(v));
-    }
-    if constexpr (Types::kRepairs) {
-      const Results old = *reinterpret_cast<const Results*>(out);
-#pragma unroll
-      for (int v = 0; v < Shape::kVector; ++v) results.at[v] = is_finite(old.at[v]) ? old.at[v] : results.at[v];
-    }
-    if (Shape::kVector == 1 || a.out_is_packed) {
-      *reinterpret_cast<Results*>(out) = results;
-    } else {
-#pragma unroll
-      for (int v = 0; v < Shape::kVector; ++v) *element(v) = results.at[v];
-    }
-  }
 }
 
 // This block's place among its tier's, where those of one team are adjacent. They start in another order: the first of
@@ -213,7 +177,7 @@ __global__ void __launch_bounds__(kBlock, Shape::kResidentBlocks) gather(const _
   if (has_row) run = row_at<Offset, Shape::kListed>(a, place);
   const bool is_empty = run.length == 0;
 
-  if (team_shift > kWarpShift) {  // each warp takes an equal stretch of the row
+  if (!Shape::kStoresColumns && team_shift > kWarpShift) {  // each warp takes an equal stretch of the row
     const unsigned warps = 1 << (team_shift - kWarpShift), warp = thread >> kWarpShift & (warps - 1);
     const Offset share = run.length >> (team_shift - kWarpShift);
     const unsigned extra = run.length & (warps - 1);
@@ -225,7 +189,9 @@ __global__ void __launch_bounds__(kBlock, Shape::kResidentBlocks) gather(const _
   if (Shape::kCarries && has_row && (thread & ((1ull << team_shift) - 1)) < kBlock) {
     add_carried(sums, a, run.row, 1 << min(team_shift, kBlockShift));
   }
-  if (!reduce_team(sums, team_shift) || !has_row) return;
+  const bool leads = reduce_team(sums, team_shift);
+  if constexpr (Shape::kStoresColumns) return store_columns(a, sums, leads, team_shift);
+  if (!leads || !has_row) return;
   if (team_shift <= kBlockShift) return store(a, sums, run.row, is_empty);
 #pragma unroll
   for (int j = 0; j < Shape::kParts; ++j) {

@@ -13,9 +13,11 @@ from sparsegpu.product.kernels.gather.settings import (
     Variant,
     choose_shape,
     choose_tiers,
+    column_tile_bytes,
 )
 from sparsegpu.product.kernels.interface import Launcher, Operands
 from sparsegpu.product.kernels.product_types import (
+    FEW_RESULTS,
     ProductTypes,
     product_types,
     scalars,
@@ -28,7 +30,16 @@ from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.jit.compiler import Instance
-from sparsegpu.runtime.jit.kernels import BLOCK, MOST_GRID_ROWS, WARP, Launch, compile_ahead, kernel_template, template
+from sparsegpu.runtime.jit.kernels import (
+    BLOCK,
+    MOST_GRID_ROWS,
+    WARP,
+    Launch,
+    compile_ahead,
+    kernel_template,
+    power_of_two,
+    template,
+)
 from sparsegpu.structure.ordering.row_order import RowOrder, row_order_of
 from sparsegpu.structure.pattern import Pattern, index_type
 from sparsegpu.structure.row_lengths import RowLengths
@@ -50,8 +61,16 @@ def instances(types: ProductTypes, reduction: Reduction, shape: GatherShape) -> 
     return GATHER(*arguments), ADD_PARTIALS(*arguments)
 
 
-@functools.lru_cache(maxsize=256)
-def plan_gather(
+class Fitting(NamedTuple):
+    """The kernel for some layouts, and the arguments that follow from them."""
+
+    types: ProductTypes
+    problem: GatherProblem
+    shape: GatherShape
+    fixed: dict[str, Any]
+
+
+def fit(
     lengths: RowLengths,
     matrix_types: tuple[DType, ...],  # of the values, indices and indptr
     extents: Shape,  # the rows of `out`, and the shape of `dense`
@@ -60,24 +79,19 @@ def plan_gather(
     variant: Variant,
     carried_pitch: int,
     device: Device,
-) -> GatherPlan:
+) -> Fitting:
     (out_rows, dense_rows, width), (row_stride, column_stride), size = extents, dense.strides, dense.dtype.itemsize
     extent = index_type(row_stride, 2 * width) if row_stride >= 0 else dtypes.INT64
     types = product_types(matrix_types[0], dense.dtype, out.dtype, *matrix_types[1:], extent)
     total_bytes, strided = variant.reduction.total_bytes(types), column_stride != size
-    vector = 1 if strided else widest_load(width, size, total_bytes, dense.alignment, row_stride)
+    # An aligned load that starts inside a row can't fault, and the sums of what lies beyond are never stored.
+    steps = dense.alignment, row_stride, carried_pitch * size
+    vector = 1 if strided else widest_load(power_of_two(width), size, total_bytes, *steps)
     problem = GatherProblem(lengths, dense_rows, width, vector, size, total_bytes, device.hardware, variant, strided)
-    shape = choose_shape(problem)
-    tiers, slab = choose_tiers(problem, shape), shape.slab
-
-    table, blocks, rows, split_blocks, split_rows = [], 0, 0, 0, 0
-    for count, team in tiers:
-        table.append((blocks, team.bit_length() - 1, rows))  # `Tier` in parts.cuh
-        blocks, rows = blocks - (-count * team // BLOCK), rows + count
-        if team > BLOCK:
-            split_blocks, split_rows = blocks, rows
-    fixed: dict[str, Any] = {
-        "shared": (tiers[0].team > WARP) * BLOCK // WARP * shape.rows * slab * total_bytes,
+    shape, is_packed = choose_shape(problem), stores_whole_loads(out, vector)
+    if variant.reduction.name == "repair" and vector > 1 and not is_packed:
+        shape = shape._replace(ragged=True)
+    fixed = {
         "carried_pitch": carried_pitch,
         "out_rows": out_rows,
         "width": width,
@@ -85,10 +99,36 @@ def plan_gather(
         "dense_column_stride": column_stride,
         "out_row_stride": out.strides[0],
         "out_column_stride": out.strides[1],
-        "out_is_packed": stores_whole_loads(out, vector),
-        "last_tier": len(tiers) - 1,
-        "tiers": [*table, (blocks, 0, rows)],
+        "out_is_packed": is_packed,
     }
+    return Fitting(types, problem, shape, fixed)
+
+
+@functools.lru_cache(maxsize=256)
+def plan_gather(
+    lengths: RowLengths,
+    matrix_types: tuple[DType, ...],
+    extents: Shape,
+    dense: Layout,
+    out: Layout,
+    variant: Variant,
+    carried_pitch: int,
+    device: Device,
+) -> GatherPlan:
+    types, problem, shape, fixed = fit(lengths, matrix_types, extents, dense, out, variant, carried_pitch, device)
+    tiers, slab, width, total_bytes = choose_tiers(problem, shape), shape.slab, problem.width, problem.sum_bytes
+    shared = (tiers[0].team > WARP) * BLOCK // WARP * shape.rows * slab * total_bytes
+    scatters = extents[0] * width > FEW_RESULTS and tiers[0].team * shape.rows > 1
+    if scatters and (tile_bytes := column_tile_bytes(problem, shape, tiers[0].team, out)):
+        shape, shared = shape._replace(stores_columns=True), tile_bytes
+
+    table, blocks, rows, split_blocks, split_rows = [], 0, 0, 0, 0
+    for count, team in tiers:
+        table.append((blocks, team.bit_length() - 1, rows))  # `Tier` in parts.cuh
+        blocks, rows = blocks - (-count * team // BLOCK), rows + count
+        if team > BLOCK:
+            split_blocks, split_rows = blocks, rows
+    fixed |= {"shared": shared, "last_tier": len(tiers) - 1, "tiers": [*table, (blocks, 0, rows)]}
     slabs, (gather, add_partials) = -(-width // slab), instances(types, variant.reduction, shape)
     slab_grid = min(slabs, MOST_GRID_ROWS), -(-slabs // MOST_GRID_ROWS)
     follows = shape.carries or variant.reduction.name == "repair"
@@ -96,7 +136,16 @@ def plan_gather(
     if split_rows:
         launches.append(Launch(add_partials, (split_rows, *slab_grid), early=True, **fixed))
     compile_ahead(device, *(gather, add_partials)[: len(launches)])
-    return GatherPlan(types, shape, tiers, launches, split_blocks * shape.rows * width * total_bytes)
+    partial_bytes = shape.rows * (width + -width % shape.vector) * total_bytes
+    return GatherPlan(types, shape, tiers, launches, split_blocks * partial_bytes)
+
+
+class ShortColumns(NamedTuple):
+    """Columns in 16 bits. Those of a row count from `slope * row + intercept`."""
+
+    array: Any
+    slope: int
+    intercept: int
 
 
 class Gather(Launcher):
@@ -110,13 +159,16 @@ class Gather(Launcher):
         variant: Variant = PLAIN,
         order: RowOrder | None = None,
         carried: tuple[int, int] = (0, 0),  # `carried_starts` and `carried_pitch`, for sums that another kernel left
+        short_columns: ShortColumns | None = None,
     ) -> None:
         self._lengths = order.lengths if order else pattern.lengths
         problem = self._lengths, (value_type, *pattern.index_types), (out.shape[0], *dense.shape)
         self._plan = plan_gather(*problem, dense.layout, out.layout, variant, carried[1], context.device)
         self._order = (order or row_order_of(pattern, context)) if self._plan.shape.listed else None
         self._structure = {
-            "indices": pattern.indices.data.ptr,
+            "indices": (short_columns.array if short_columns else pattern.indices).data.ptr,
+            "slope": short_columns.slope if short_columns else 0,
+            "intercept": short_columns.intercept if short_columns else 0,
             "indptr": pattern.indptr.data.ptr,
             "list": self._order.list.data.ptr if self._order else 0,
             "carried_starts": carried[0],
@@ -148,6 +200,8 @@ class Gather(Launcher):
         )
         if shape.strided:
             yield "  So few rows of the dense operand are read that it is left as it lies."
+        if shape.stores_columns:
+            yield "  Each block turns its rows in shared memory, and writes the result's columns in place."
         order = "differ, so they are taken by length" if shape.listed else "are alike, so they are taken in order"
         yield f"  Rows have {lengths.mean:.1f} entries on average and {lengths.longest} at most. They {order}:"
         for tier in self._plan.tiers:

@@ -30,9 +30,10 @@ class Grouped(Candidate):
         pattern, places = problem.remembered(
             ("groups", self.variant.rows), lambda: _grouped(problem, self.variant.rows)
         )
-        built = Gathered(pattern, self.variant)
-        built.arrays, built.places = [pattern.indices, pattern.indptr], places
-        built.slots = pattern.nnz * self.variant.rows
+        built = Gathered(problem, self.variant, pattern)
+        built.arrays = [pattern.indices, pattern.indptr]
+        if not problem.has_one_value:
+            built.places, built.slots = places, pattern.nnz * self.variant.rows
         return built
 
 

@@ -14,19 +14,29 @@ template <int kColumnLanes_,  // lanes that share one row of `dense`
           int kRows_,         // adjacent rows of the result that share each entry's column
           bool kCarries_,     // whether another kernel left partial sums for the rows
           bool kStrided_,     // whether the columns of `dense` are not adjacent
-          int kResidentBlocks_>  // on a multiprocessor, which limits the registers
+          int kResidentBlocks_,  // on a multiprocessor, which limits the registers
+          bool kRagged_,         // whether a load may end beyond the last column, so that results move one by one
+          bool kStoresColumns_,  // whether a block turns its rows in shared memory, for a column-major result
+          bool kOneValue_,       // whether the first value stands for all
+          bool kShortColumns_,   // whether columns are 16 bits, counted from one that follows from the row
+          bool kFetchesAhead_,   // whether the next entries are on their way while these are added
+          int kCaching_,         // of the entries
+          bool kWritesOnce_>     // whether the caches evict results first
 struct GatherShape {
   static constexpr int kColumnLanes = kColumnLanes_, kVector = kVector_, kLoads = kLoads_, kDepth = kDepth_;
   static constexpr bool kListed = kListed_, kCarries = kCarries_, kStrided = kStrided_;
-  static constexpr int kRows = kRows_, kResidentBlocks = kResidentBlocks_;
+  static constexpr bool kRagged = kRagged_, kStoresColumns = kStoresColumns_, kOneValue = kOneValue_;
+  static constexpr bool kShortColumns = kShortColumns_, kFetchesAhead = kFetchesAhead_, kWritesOnce = kWritesOnce_;
+  static constexpr int kRows = kRows_, kResidentBlocks = kResidentBlocks_, kCaching = kCaching_;
   static constexpr int kParts = kRows * kLoads;  // part j is load j % kLoads of row j / kLoads
-  static constexpr bool kFetchesAhead = kColumnLanes == 1;  // only then is the wait for entries a large share
   static constexpr int kLoadColumns = kColumnLanes * kVector;
   static constexpr int kHeld = kDepth > kColumnLanes ? kDepth / kColumnLanes : 1;  // entries a lane fetches
   static constexpr int kSteps = kHeld * kColumnLanes;  // entries that a group fetches at once
   static_assert(kWarp % kColumnLanes == 0, "a group must not straddle warps");
   static_assert(!kStrided || kVector == 1, "a load takes adjacent columns");
   static_assert(kSteps % kDepth == 0, "fetched entries must divide into batches");
+  static_assert(!kStoresColumns || !kListed, "a block's rows must be adjacent");
+  static_assert(!kShortColumns || kRows == 1, "16 bits have no room for a mask");
 };
 
 // With several rows, the bits of a column from here up say which of them really have the entry.
@@ -57,6 +67,7 @@ struct GatherArguments {
 
   void* winners;              // for the reductions that have them
   int64 dense_column_stride;  // with kStrided
+  int64 slope, intercept;     // with kShortColumns, those of row r count from slope * r + intercept
 };
 
 template <class Types, class Shape>
@@ -112,15 +123,22 @@ __device__ ListedRow<Offset> row_at(const GatherArguments& a, Offset at) {
   return {at, indptr[0], indptr[1] - indptr[0]};
 }
 
+// Rows of partial sums hold whole loads.
+template <class Shape>
+__device__ int64 padded_width(const GatherArguments& a) {
+  return Shape::kRagged ? (a.width + Shape::kVector - 1) & -Shape::kVector : a.width;
+}
+
 // This lane's part j in rows of sums that start `first` elements into `rows`, or null beyond the last column.
 template <class Types, class Shape>
 __device__ auto* stored_part(const GatherArguments& a, const void* rows, int64 first, int j) {
   const int64 column = first_column<Types, Shape>() + j % Shape::kLoads * Shape::kLoadColumns;
-  auto* sum = static_cast<typename Types::Total*>(const_cast<void*>(rows)) + first + j / Shape::kLoads * a.width;
+  auto* sum = static_cast<typename Types::Total*>(const_cast<void*>(rows)) + first;
+  sum += j / Shape::kLoads * padded_width<Shape>(a);
   return column < a.width ? reinterpret_cast<typename Sums<Types, Shape>::Part*>(sum + column) : nullptr;
 }
 
 template <class Types, class Shape>
 __device__ auto* partial(const GatherArguments& a, int64 block, int j) {
-  return stored_part<Types, Shape>(a, a.partials, block * Shape::kRows * a.width, j);
+  return stored_part<Types, Shape>(a, a.partials, block * Shape::kRows * padded_width<Shape>(a), j);
 }

@@ -42,8 +42,8 @@ class Renumbered(Candidate):
         if problem.community_order is None:
             return None
         order = listed_in_order(problem.pattern, problem.community_order)
-        built = Gathered(problem.pattern, self.variant._replace(listed=True), order)
-        built.arrays = [order.list]
+        built = Gathered(problem, self.variant._replace(listed=True))
+        built.order, built.arrays = order, [order.list]
         return built
 
 

@@ -8,7 +8,8 @@ import math
 from typing import Any, NamedTuple
 
 from sparsegpu.product.kernels.gather.reductions import SUM, Reduction
-from sparsegpu.product.kernels.product_types import FEWEST_STEPS, LINE
+from sparsegpu.product.kernels.product_types import FEWEST_STEPS, LINE, SECTOR
+from sparsegpu.runtime.arrays import Layout
 from sparsegpu.runtime.devices import Hardware
 from sparsegpu.runtime.jit.kernels import BLOCK, WARP, power_of_two
 from sparsegpu.structure.row_lengths import FIRST_BUCKET, LENGTH_BUCKETS, RowLengths, bucket_of
@@ -18,6 +19,30 @@ LONG_ROW = 32  # from this, fetching each entry once for a wide slab pays
 MUCH_REUSE = 30  # entries to a column, from which it matters that the slab in use stays in L2
 MOST_STEPS = 512  # bounds the rounding error of one lane's running sum
 STRETCH_BYTES, STRETCH_STEPS = 128 << 10, 32  # of dense rows that L1 holds, and the steps that repay a block for them
+
+KEPT, EVICTED_FIRST, PAST_L1, WITH_NEIGHBOURS = range(4)  # `Caching` in numbers.cuh
+COLUMN_RUN, SHIFTED_COLUMN_RUN = 32, 64  # the least bytes of a column for a block, from a sector's start or not
+SCATTERED_SHARE = 0.1  # of L2: a result up to this size stays there until its sectors are whole
+SCATTERED_ROW = 64  # entries, among whose loads a row's scattered stores are lost
+NARROW_STEPS = 1  # scales the steps beyond a warp of a lane that has a dense row to itself
+
+
+class Traffic(NamedTuple):
+    """How entries come and results go. None of it changes the order of a sum."""
+
+    fetches_ahead: bool = False
+    caching: int = KEPT  # of the entries
+    writes_once: bool = False  # whether the caches evict results first
+    depth: int = 4  # the most entries whose loads are in flight at once
+
+    def __str__(self) -> str:
+        caching = ("cached", "evicted first", "read past L1", "read with their neighbours")[self.caching]
+        ahead, results = " ahead" * self.fetches_ahead, ", results evicted first" * self.writes_once
+        return f"entries fetched {self.depth}{ahead} and {caching}{results}"
+
+
+# Only for a lane that has a dense row to itself is the wait for entries a large share.
+NARROW_TRAFFIC, WIDE_TRAFFIC = Traffic(fetches_ahead=True), Traffic()
 
 
 class Variant(NamedTuple):
@@ -30,6 +55,9 @@ class Variant(NamedTuple):
     rows: int = 1  # that share each entry's column
     carries: bool = False
     reduction: Reduction = SUM
+    one_value: bool = False  # whether the first value stands for all
+    short_columns: bool = False
+    traffic: Traffic | None = None
 
 
 PLAIN = Variant()
@@ -59,6 +87,13 @@ class GatherShape(NamedTuple):
     carries: bool  # whether another kernel left partial sums for the rows
     strided: bool  # whether the columns of the dense operand are not adjacent
     resident_blocks: int  # on a multiprocessor, which limits the registers
+    ragged: bool = False  # whether a load may end beyond the last column, so that results move one by one
+    stores_columns: bool = False  # whether a block turns its rows in shared memory, for a column-major result
+    one_value: bool = False
+    short_columns: bool = False
+    fetches_ahead: bool = False
+    caching: int = KEPT
+    writes_once: bool = False
 
     @property
     def slab(self) -> int:
@@ -74,11 +109,20 @@ def choose_shape(problem: GatherProblem) -> GatherShape:
     lengths, variant = problem.lengths, problem.variant
     listed = lengths.is_irregular if variant.listed is None else variant.listed
     lanes, loads = variant.lanes_and_loads or _lanes_and_loads(problem, listed)
+    in_row = power_of_two(problem.width / problem.vector)  # fewer than a variant was made for, if loads are wider
+    lanes, loads = min(lanes, in_row), min(loads, max(1, in_row // lanes))
+    traffic = variant.traffic or (NARROW_TRAFFIC if lanes == 1 else WIDE_TRAFFIC)
     widens = problem.operand_bytes < problem.sum_bytes
-    depth = 2 if loads > 1 and (widens or lengths.mean < SHORT_ROW or loads * variant.rows > 2) else 4
-    blocks = _resident_blocks(problem, lanes, loads, depth)
+    depth = 2 if loads > 1 and (widens or lengths.mean < SHORT_ROW or loads * variant.rows > 2) else traffic.depth
     return GatherShape(
-        lanes, problem.vector, loads, depth, listed, variant.rows, variant.carries, problem.strided, blocks
+        *(lanes, problem.vector, loads, depth, listed, variant.rows, variant.carries, problem.strided),
+        resident_blocks=_resident_blocks(problem, lanes, loads, traffic._replace(depth=depth)),
+        ragged=problem.width % problem.vector != 0,
+        one_value=variant.one_value,
+        short_columns=variant.short_columns,
+        fetches_ahead=traffic.fetches_ahead,
+        caching=traffic.caching,
+        writes_once=traffic.writes_once,
     )
 
 
@@ -99,15 +143,15 @@ def _lanes_and_loads(problem: GatherProblem, irregular: bool) -> tuple[int, int]
     return LINE, 2
 
 
-def _resident_blocks(problem: GatherProblem, lanes: int, loads: int, depth: int) -> int:
+def _resident_blocks(problem: GatherProblem, lanes: int, loads: int, traffic: Traffic) -> int:
     """As many as leave the registers that the inner loop needs. Left alone, the compiler takes far more."""
-    columns, sum_words = loads * problem.vector, problem.sum_bytes / 4
+    columns, sum_words, depth = loads * problem.vector, problem.sum_bytes / 4, traffic.depth
     loaded = depth * loads * max(1, problem.vector * problem.operand_bytes / 4)
     rows = problem.variant.rows
     sums = columns * sum_words * (rows + 0.5 * (problem.operand_bytes < problem.sum_bytes))
-    entries = (2 * depth if lanes == 1 else max(1, depth / lanes)) * (1 + rows * sum_words) + (rows > 1) * (
-        depth + rows
-    )
+    held = max(1, depth / lanes) * (1 + traffic.fetches_ahead)
+    entries = held * (1 + (not problem.variant.one_value) * rows * sum_words) + (rows > 1) * (depth + rows)
+    entries += problem.variant.one_value * sum_words
     addresses = 12 if problem.lengths.mean < SHORT_ROW and depth == 2 else 16
     if problem.strided or problem.variant.reduction.winner_type is not None:
         addresses += 8 + depth
@@ -144,7 +188,8 @@ def choose_tiers(problem: GatherProblem, shape: GatherShape) -> list[Tier]:
     # A lane's longest run must end well before the whole product does, so it grows slower than the work.
     work = lengths.nnz * lanes / problem.hardware.threads
     block_steps = min(MOST_STEPS, max(FEWEST_STEPS, power_of_two(3 * work**0.85)))
-    block_steps = min(MOST_STEPS, power_of_two(block_steps * problem.variant.block_scale))
+    scale = problem.variant.block_scale * (NARROW_STEPS if lanes == 1 else 1)
+    block_steps = min(MOST_STEPS, power_of_two(block_steps * scale))
     # Inside a warp, meeting is cheap and more lanes fetch entries in longer stretches.
     warp_steps = min(block_steps, min(lanes, LINE) * (4 if shape.listed else 16) * problem.variant.warp_scale)
     limits = lanes, warp_steps, block_steps, _blocks_for_cache(problem, shape)
@@ -157,3 +202,23 @@ def choose_tiers(problem: GatherProblem, shape: GatherShape) -> list[Tier]:
         if rows := counts[bucket]:
             rows_by_team[teams[bucket]] = rows_by_team.get(teams[bucket], 0) + rows
     return list(map(Tier, rows_by_team.values(), rows_by_team))
+
+
+def column_tile_bytes(problem: GatherProblem, shape: GatherShape, team: int, out: Layout) -> int:
+    """The shared memory in which a block turns its rows, for a column-major result. 0 if it can't, or won't pay."""
+    size, rows = out.dtype.itemsize, BLOCK // team * shape.rows
+    if shape.listed or team > WARP or problem.variant.reduction != SUM or not size == out.strides[0] < out.strides[1]:
+        return 0
+    is_shifted = math.gcd(SECTOR, rows * size, out.strides[1], out.alignment) < SECTOR
+    needed = rows * (shape.slab + shape.vector) * problem.sum_bytes
+    fits = needed * shape.resident_blocks <= problem.hardware.shared_bytes * 2 // 3  # the rest is for L1
+    return needed if fits and rows * size >= (SHIFTED_COLUMN_RUN if is_shifted else COLUMN_RUN) else 0
+
+
+def writes_columns(problem: GatherProblem, out: Layout) -> bool:
+    """Whether a large column-major result is best written in place."""
+    shape, lengths = choose_shape(problem), problem.lengths
+    if column_tile_bytes(problem, shape, choose_tiers(problem, shape)[0].team, out):
+        return True
+    size = lengths.rows * shape.rows * problem.width * out.dtype.itemsize
+    return size <= SCATTERED_SHARE * problem.hardware.l2_bytes and lengths.mean >= SCATTERED_ROW

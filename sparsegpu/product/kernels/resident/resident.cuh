@@ -25,7 +25,9 @@ struct ResidentArguments {
 // A warp's slices are one stream of steps, so its loads stay in flight from one slice into the next.
 template <class Shape>
 __device__ void run_job(const ResidentArguments& a, const Job& job, int slab, char* tile) {
-  using Part = Pack<typename Shape::Types::Sum, Shape::kVector>;
+  using Types = typename Shape::Types;
+  using Value = typename Types::Value;
+  using Part = Pack<typename Types::Sum, Shape::kVector>;
   const int warp = threadIdx.x / kWarp, position = threadIdx.x % kWarp / Shape::kLanes;
   int slice = job.first_slices[warp], step = a.first_steps[slice];
   const int last_step = a.first_steps[job.first_slices[warp + 1]];
@@ -37,6 +39,7 @@ __device__ void run_job(const ResidentArguments& a, const Job& job, int slab, ch
   for (int i = 0; i < Shape::kAhead; ++i) ahead[i].fetch(a.tiles, step + i);
   int end = a.first_steps[slice + 1], next_end = a.first_steps[slice + 2], slot = a.slots[slice * Shape::kRuns + position];
   typename Step<Shape>::Sums sums = {};
+  const auto one_value = Types::term(Shape::kOneValue ? *static_cast<const Value*>(a.tiles.values) : Value{});
   wait_for_copies();
   __syncthreads();
 
@@ -47,7 +50,7 @@ __device__ void run_job(const ResidentArguments& a, const Job& job, int slab, ch
       if (i > 0 && step == last_step) break;
       const Step<Shape> entries = ahead[i];
       ahead[i].fetch(a.tiles, step + Shape::kAhead);
-      entries.add_to(sums, tile);
+      entries.add_to(sums, tile, a.tiles.tile_rows, one_value);
       if (++step < end) continue;
       Part* row = static_cast<Part*>(a.partials) + (int64(slot) * a.slabs + slab) * Shape::kChunks;
 #pragma unroll

@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sparsegpu.product.kernels.gather.gather import Gather
+from sparsegpu.product.kernels.gather.plain import stores_in_place
 from sparsegpu.product.kernels.gather.settings import Variant
 from sparsegpu.product.kernels.interface import Candidate, Format, Launcher, Operands, Problem
+from sparsegpu.product.kernels.padding import with_padding
 from sparsegpu.product.kernels.product_types import product_types
 from sparsegpu.product.kernels.resident import tiles
 from sparsegpu.product.kernels.resident.layout import LEAST_SHARE, ResidentLayout, lay_out
@@ -35,7 +37,7 @@ class _Band:
         pieces, slabs = len(layout.first_jobs) - 1, tiles.slabs_in(dense.shape[1], dense.dtype.itemsize, shape)
         pitch = slabs * shape.row_bytes // dense.dtype.itemsize
         self.partial_bytes = built.partial_rows * pitch * types.sum.itemsize
-        self._rest = slice(len(layout.columns), built.slots)
+        self._rest = slice(0 if built.variant.one_value else len(layout.columns), built.slots)
         self._tiles = {
             "columns": layout.columns,
             "dense_order": built.order,
@@ -45,13 +47,13 @@ class _Band:
             "tile_rows": shape.rows,
             "chunks_are_aligned": math.gcd(dense.pointer, dense.strides[0]) % min(16, shape.row_bytes) == 0,
         }
-        instance = RESIDENT(template("TileShape", types, shape.row_bytes, shape.lanes))
+        instance = RESIDENT(template("TileShape", types, shape.row_bytes, shape.lanes, built.variant.one_value))
         compile_ahead(context.device, instance)
         grid = min(pieces * slabs, context.device.hardware.multiprocessors), 1, 1
         jobs = {name: getattr(layout, name) for name in ("first_steps", "slots", "jobs", "first_jobs")}
         self._launch = Launch(instance, grid, tiles.THREADS, shape.shared_bytes, pieces=pieces, slabs=slabs, **jobs)
         carried = layout.first_slots.data.ptr, pitch
-        self._gather = Gather(context, layout.rest, value_type, dense, out, Variant(carries=True), carried=carried)
+        self._gather = Gather(context, layout.rest, value_type, dense, out, built.variant, carried=carried)
 
     def run(self, context: LaunchContext, operands: Operands, partials: int) -> None:
         self._launch(
@@ -76,16 +78,24 @@ class _Bands(Launcher):
 
 
 class Resident(Format):
-    def __init__(self, layout: ResidentLayout, shape: TileShape, order: Any) -> None:
+    likes_padding = True
+
+    def __init__(self, problem: Problem, layout: ResidentLayout, shape: TileShape, order: Any) -> None:
         super().__init__(layout.rest)
-        self.layout, self.shape, self.order = layout, shape, order
+        self.layout, self.shape, self.order = replace(layout, places=None), shape, order
+        self.variant, self._nnz = Variant(carries=True, one_value=problem.has_one_value), problem.pattern.nnz
         self.partial_rows = int(layout.first_slots[-1])
         self.places, self.slots = layout.places, len(layout.columns) + layout.rest.nnz
         self.arrays = [layout.columns, layout.first_steps, layout.slots, layout.jobs, layout.first_slots, order]
         self.arrays += [layout.rest.indices, layout.rest.indptr]
+        if problem.has_one_value:
+            self.keep_one_value()
+
+    def takes_columns(self, problem: Problem, matrix: View, is_result: bool) -> bool:
+        return is_result and stores_in_place(problem, self.pattern.lengths, self.variant, matrix)
 
     def bind(self, context: LaunchContext, value_type: DType, dense: View, out: View) -> Launcher:
-        return _Bands(context, self, value_type, dense, out)
+        return with_padding(self._nnz, dense, lambda dense: _Bands(context, self, value_type, dense, out))
 
 
 @dataclass(frozen=True)
@@ -105,7 +115,7 @@ class ResidentTiles(Candidate):
             ranks = xp.empty(len(order), INT32)
             ranks[order] = xp.arange(len(order), dtype=INT32)
         layout = lay_out(problem, self.shape, ranks, self.pieces)
-        return Resident(layout, self.shape, order) if layout else None
+        return Resident(problem, layout, self.shape, order) if layout else None
 
 
 def _by_popularity(problem: Problem) -> tuple[Any, Any]:

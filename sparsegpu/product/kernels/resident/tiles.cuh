@@ -9,11 +9,12 @@
 
 constexpr int kStepEntries = 4;
 
-template <class Types_, int kRowBytes_, int kLanes_>
+template <class Types_, int kRowBytes_, int kLanes_, bool kOneValue_ = false>
 struct TileShape {
   using Types = Types_;
   using Operand = typename Types::Operand;
   static constexpr int kRowBytes = kRowBytes_, kLanes = kLanes_;
+  static constexpr bool kOneValue = kOneValue_;  // whether the first value stands for all
   // Narrow rows are bound by the stream of entries, and keep two steps in flight. Wider ones need their
   // registers for sums, and ask L2 for entries some steps early.
   static constexpr int kAhead = kRowBytes < 16 ? 2 : 1, kPrefetch = kRowBytes < 16 ? 0 : 6;
@@ -53,7 +54,7 @@ __device__ void start_tile(char* tile, const TileArguments& a, int number, int s
   Chunk* chunks = reinterpret_cast<Chunk*>(tile);
   const int first = number * a.tile_rows, rows = min(a.tile_rows, a.dense_rows - first);
   const int column = slab * Shape::kSlab + threadIdx.x % Shape::kChunks * Shape::kVector;
-  const bool whole = a.chunks_are_aligned && column + Shape::kVector <= a.width;
+  const bool whole = a.chunks_are_aligned && column < a.width;  // the sums of what lies beyond are never stored
   constexpr int kBatch = 8;  // rows whose numbers are read before the first is copied
   for (int start = threadIdx.x; start < rows * Shape::kChunks; start += kBatch * blockDim.x) {
     int numbers[kBatch];
@@ -87,28 +88,31 @@ struct Step {
     const unsigned at = step * Shape::kRuns + threadIdx.x % kWarp / Shape::kLanes;
     const Values* stored = static_cast<const Values*>(a.values) + at;
     columns = read_only(a.columns + at);
-    if constexpr (sizeof(Values) <= 16) {
+    if constexpr (Shape::kOneValue) {
+      values = {};
+    } else if constexpr (sizeof(Values) <= 16) {
       values = read_only(stored);
     } else {
       values = *stored;
     }
     if constexpr (Shape::kPrefetch > 0) {
       prefetch_to_l2(a.columns + at + Shape::kPrefetch * Shape::kRuns);
-      prefetch_to_l2(stored + Shape::kPrefetch * Shape::kRuns);
+      if (!Shape::kOneValue) prefetch_to_l2(stored + Shape::kPrefetch * Shape::kRuns);
     }
   }
 
-  __device__ void add_to(Sums& sums, const char* tile) const {
+  // Padding must not take the one value, which may be an Inf or NaN.
+  __device__ void add_to(Sums& sums, const char* tile, int tile_rows, typename Types::Sum one_value) const {
 #pragma unroll
     for (int e = 0; e < kStepEntries; ++e) {
-      const auto value = Types::term(values.at[e]);
+      const auto value = Shape::kOneValue && columns.at[e] < tile_rows ? one_value : Types::term(values.at[e]);
       const unsigned own = columns.at[e] * Shape::kRowBytes + Shape::chunk(0) * Shape::kChunkBytes;
 #pragma unroll
       for (int j = 0; j < Shape::kLoads; ++j) {
         const unsigned offset = own ^ (j * Shape::kLanes * Shape::kChunkBytes);
-        const auto chunk = *reinterpret_cast<const typename Shape::Chunk*>(tile + offset);
+        const auto chunk = *reinterpret_cast<const Packed<typename Types::Operand, Shape::kVector>*>(tile + offset);
 #pragma unroll
-        for (int v = 0; v < Shape::kVector; ++v) sums[j].at[v] = sums[j].at[v] + value * Types::term(chunk.at[v]);
+        for (int v = 0; v < Shape::kVector; ++v) sums[j].at[v] = sums[j].at[v] + value * Types::term(chunk[v]);
       }
     }
   }

@@ -1,0 +1,103 @@
+"""Column-major results that are written in place, and operands whose rows are padded."""
+
+import numpy as np
+import pytest
+from forcing import forcing
+from support import assert_product, assert_same, host, put, random_dense, with_row_lengths
+
+import sparsegpu as sg
+from sparsegpu.product.kernels import padding
+from sparsegpu.product.kernels.gather import gather, settings
+from sparsegpu.product.kernels.gather.settings import Traffic
+
+pytestmark = pytest.mark.gpu
+
+ALIKE = with_row_lengths([5, 0, 7, 6] * 525 + [3], 90)
+SPLIT = with_row_lengths([0, 1, 3, 33, 200, 2503] * 9, 2503)
+
+
+def only_plan(matrix):
+    (plan,) = matrix._storage.plans._entries.values()
+    return plan
+
+
+@pytest.fixture
+def always_padding(monkeypatch):
+    for name in "READS_FOR_LOADS", "READS_FOR_LINES", "LEAST_BYTES":
+        monkeypatch.setattr(padding, name, 0)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("f4", 32), ("f4", 135), ("f2", 40), ("c16", 33)])
+def test_rows_in_order_are_turned_in_shared_memory(dtype, width):
+    s = ALIKE.toarray().astype(dtype)
+    matrix, b, frame = sg.CSRArray(s), random_dense((90, width), dtype, "F"), random_dense((2104, 140), dtype, "F", 2)
+    written, where = put(frame, "cuda"), np.s_[1:2102, :width]
+    sg.matmul(matrix, put(b, "cuda"), written[where], alpha=-2, beta=0.5)
+    assert_product(written[where], s, b, -2, 0.5, frame[where])
+    frame[where] = host(written[where])
+    assert_same(written, frame)
+    assert not only_plan(matrix).why_stage and only_plan(matrix).launcher._plan.shape.stores_columns
+
+
+@pytest.mark.parametrize("name", ["grouped by 3", "grouped by 4", "resident"])
+def test_tuned_formats_write_columns_in_place(name):
+    s, b = with_row_lengths([60, 64, 55] * 700 + [58], 90), random_dense((90, 32))
+    with forcing(name):
+        matrix = sg.CSRArray(s).tuned()
+        result = sg.matmul(matrix, put(b, "cuda"), put(np.full((2101, 32), np.nan, "f4", "F"), "cuda"))
+        assert not only_plan(matrix).why_stage
+        assert_same(result, host(matrix @ put(b, "cuda")))
+    assert_product(result, s, b)
+
+
+@pytest.mark.parametrize(("share", "is_staged"), [(0, True), (1, False)])
+def test_listed_rows_are_scattered_only_while_the_result_stays_in_cache(monkeypatch, share, is_staged):
+    monkeypatch.setattr(settings, "SCATTERED_SHARE", share)
+    s, b = with_row_lengths([300, 0, 2, 20] * 130, 300), random_dense((300, 128))
+    matrix = sg.CSRArray(s)
+    assert_product(sg.matmul(matrix, put(b, "cuda"), put(np.empty((520, 128), "f4", "F"), "cuda")), s, b)
+    assert bool(only_plan(matrix).why_stage) == is_staged
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("f4", 3), ("f4", 17), ("f4", 44), ("f2", 3), ("f2", 21), ("f8", 5)])
+@pytest.mark.parametrize("order", "CF")
+def test_padded_rows_give_every_column_and_no_more(always_padding, dtype, width, order):
+    s, b = SPLIT.toarray().astype(dtype), random_dense((2503, width), dtype, order)
+    matrix, frame = sg.CSRArray(s), random_dense((54, 48), dtype, seed=2)
+    first = host(matrix @ put(b, "cuda"))
+    assert_product(first, s, b)
+    assert_same(matrix @ put(b, "cuda"), first)
+    assert ("padded" in sg.explain(matrix, put(b, "cuda"))) == (order == "C")
+    written = put(frame, "cuda")
+    sg.matmul(matrix, put(b, "cuda"), written[:, :width], beta=2)
+    assert_product(written[:, :width], s, b, 1, 2, frame[:, :width])
+    assert_same(written[:, width:], frame[:, width:])
+
+
+@pytest.mark.parametrize("name", ["gather", "grouped by 3", "resident"])
+def test_tuned_formats_take_padded_rows_and_stacks(always_padding, name):
+    b = random_dense((3, 2503, 7))
+    with forcing(name):
+        matrix = sg.CSRArray(SPLIT).tuned()
+        assert_product(matrix @ put(b[0], "cuda"), SPLIT, b[0])
+        assert_product(matrix @ put(b, "cuda"), SPLIT.toarray(), b)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_what_lies_beyond_the_last_column_reaches_no_result(reduce):
+    b, matrix = random_dense((2503, 8)), sg.CSRArray(SPLIT)
+    b[:, 5:] = np.nan
+    expected = sg.matmul(sg.CSRArray(SPLIT, device="cpu"), b[:, :5], reduce=reduce)
+    np.testing.assert_allclose(host(sg.matmul(matrix, put(b, "cuda")[:, :5], reduce=reduce)), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [1, 32])
+def test_traffic_does_not_change_the_bits(monkeypatch, width):
+    b = put(random_dense((2503, width)), "cuda")
+    expected = host(sg.CSRArray(SPLIT) @ b)
+    for traffic in Traffic(True, settings.EVICTED_FIRST, True, 8), Traffic(False, settings.WITH_NEIGHBOURS, False, 2):
+        monkeypatch.setattr(settings, "NARROW_TRAFFIC" if width == 1 else "WIDE_TRAFFIC", traffic)
+        gather.plan_gather.cache_clear()
+        result = sg.matmul(sg.CSRArray(SPLIT), b, put(np.empty_like(expected), "cuda"))
+        gather.plan_gather.cache_clear()
+        assert_same(result, expected)
