@@ -4,7 +4,9 @@ import hypothesis.strategies as st
 import numpy as np
 import pytest
 from hypothesis import given
+from support import with_row_lengths
 
+import sparsegpu as sg
 from sparsegpu.product.kernels.gather.settings import MOST_STEPS, GatherProblem, choose_shape, choose_tiers
 from sparsegpu.product.kernels.product_types import widest_load
 from sparsegpu.product.plan import why_pack, why_stage
@@ -13,6 +15,7 @@ from sparsegpu.runtime.context import open_context
 from sparsegpu.runtime.devices import Hardware, gpu, resolve
 from sparsegpu.runtime.dtypes import FLOAT32
 from sparsegpu.runtime.jit.kernels import BLOCK, WARP
+from sparsegpu.structure.ordering import row_order
 from sparsegpu.structure.row_lengths import FIRST_BUCKET, LENGTH_BUCKETS, RowLengths
 from sparsegpu.structure.validation import validate
 
@@ -97,3 +100,15 @@ def test_a_load_is_as_wide_as_alignment_and_width_allow(dense, columns):
 def test_only_layouts_that_need_a_copy_get_one(array, packed, staged):
     assert (bool(why_pack(array)), bool(why_stage(array, overlaps=False))) == (packed, staged)
     assert why_stage(array, overlaps=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fine_entries", [0, 1 << 40])
+def test_rows_are_listed_from_the_longest_to_within_a_grade(monkeypatch, fine_entries):
+    monkeypatch.setattr(row_order, "FINE_ENTRIES", fine_entries)
+    lengths = np.random.default_rng(0).permutation(700)
+    storage = sg.CSRArray(with_row_lengths(lengths, 700))._storage
+    with storage.context() as context:
+        rows = row_order.row_order_of(storage.pattern, context).list.get()[:700, 0]
+    grades = 8 if fine_entries else 1 << row_order.FINE_GRADE_BITS
+    assert sorted(rows) == list(range(700)) and (np.diff(lengths[rows]) < lengths[rows[1:]] / grades).all()

@@ -14,6 +14,7 @@ struct PaddingArguments {
 template <int kBytes, int kVector, int kRows>
 __global__ void __launch_bounds__(kBlock) pad_rows(const __grid_constant__ PaddingArguments a) {
   using Bits = typename Word<kBytes>::Type;
+#pragma unroll 1
   for (int64 at = grid_thread(); at < (a.rows + kRows - 1) / kRows * kRows * a.loads; at += grid_stride()) {
     const int64 band = at / kRows / a.loads, load = at / kRows - band * a.loads, row = band * kRows + at % kRows;
     if (row >= a.rows) continue;

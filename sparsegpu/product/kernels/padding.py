@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from sparsegpu.dense.elementwise.copy import copy
 from sparsegpu.product.kernels.interface import Launcher, Operands, Problem
@@ -57,7 +58,7 @@ def plan_padding(shape: Shape, strides: Shape, size: int, pitch: int) -> Launch:
     (rows, width), load_bytes = shape, min(WIDEST_ACCESS, pitch)
     loads = min(pitch, _rounded(width * size, SECTOR)) // load_bytes
     instance = PAD_ROWS(size, load_bytes // size, WARP // 2 if abs(strides[0]) < abs(strides[1]) else 1)
-    steps = {"row_stride": strides[0], "column_stride": strides[1], "pitch": pitch}
+    steps: dict[str, Any] = {"row_stride": strides[0], "column_stride": strides[1], "pitch": pitch}
     return Launch(instance, grid_for(rows * loads), rows=rows, width=width, loads=loads, **steps)
 
 

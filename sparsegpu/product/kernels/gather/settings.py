@@ -33,12 +33,12 @@ class Traffic(NamedTuple):
     fetches_ahead: bool = False
     caching: int = KEPT  # of the entries
     writes_once: bool = False  # whether the caches evict results first
-    depth: int = 4  # the most entries whose loads are in flight at once
+    depth: int = 0  # entries whose loads are in flight at once; 0 leaves it to the shape
 
     def __str__(self) -> str:
         caching = ("cached", "evicted first", "read past L1", "read with their neighbours")[self.caching]
-        ahead, results = " ahead" * self.fetches_ahead, ", results evicted first" * self.writes_once
-        return f"entries fetched {self.depth}{ahead} and {caching}{results}"
+        words = f"entries {'fetched ahead and ' * self.fetches_ahead}{caching}"
+        return words + ", results evicted first" * self.writes_once + f", {self.depth} deep" * bool(self.depth)
 
 
 # Only for a lane that has a dense row to itself is the wait for entries a large share.
@@ -113,7 +113,8 @@ def choose_shape(problem: GatherProblem) -> GatherShape:
     lanes, loads = min(lanes, in_row), min(loads, max(1, in_row // lanes))
     traffic = variant.traffic or (NARROW_TRAFFIC if lanes == 1 else WIDE_TRAFFIC)
     widens = problem.operand_bytes < problem.sum_bytes
-    depth = 2 if loads > 1 and (widens or lengths.mean < SHORT_ROW or loads * variant.rows > 2) else traffic.depth
+    depth = 2 if loads > 1 and (widens or lengths.mean < SHORT_ROW or loads * variant.rows > 2) else 4
+    depth = traffic.depth or depth
     return GatherShape(
         *(lanes, problem.vector, loads, depth, listed, variant.rows, variant.carries, problem.strided),
         resident_blocks=_resident_blocks(problem, lanes, loads, traffic._replace(depth=depth)),
@@ -205,20 +206,22 @@ def choose_tiers(problem: GatherProblem, shape: GatherShape) -> list[Tier]:
 
 
 def column_tile_bytes(problem: GatherProblem, shape: GatherShape, team: int, out: Layout) -> int:
-    """The shared memory in which a block turns its rows, for a column-major result. 0 if it can't, or won't pay."""
+    """The shared memory in which a block turns its rows, for a column-major result. 0 if it can't."""
     size, rows = out.dtype.itemsize, BLOCK // team * shape.rows
     if shape.listed or team > WARP or problem.variant.reduction != SUM or not size == out.strides[0] < out.strides[1]:
         return 0
-    is_shifted = math.gcd(SECTOR, rows * size, out.strides[1], out.alignment) < SECTOR
     needed = rows * (shape.slab + shape.vector) * problem.sum_bytes
     fits = needed * shape.resident_blocks <= problem.hardware.shared_bytes * 2 // 3  # the rest is for L1
-    return needed if fits and rows * size >= (SHIFTED_COLUMN_RUN if is_shifted else COLUMN_RUN) else 0
+    return needed if fits else 0
 
 
 def writes_columns(problem: GatherProblem, out: Layout) -> bool:
     """Whether a large column-major result is best written in place."""
     shape, lengths = choose_shape(problem), problem.lengths
-    if column_tile_bytes(problem, shape, choose_tiers(problem, shape)[0].team, out):
+    team = choose_tiers(problem, shape)[0].team
+    run = BLOCK // team * shape.rows * out.dtype.itemsize
+    is_shifted = math.gcd(SECTOR, run, out.strides[1], out.alignment) < SECTOR
+    if column_tile_bytes(problem, shape, team, out) and run >= (SHIFTED_COLUMN_RUN if is_shifted else COLUMN_RUN):
         return True
     size = lengths.rows * shape.rows * problem.width * out.dtype.itemsize
     return size <= SCATTERED_SHARE * problem.hardware.l2_bytes and lengths.mean >= SCATTERED_ROW

@@ -50,7 +50,9 @@ __global__ void __launch_bounds__(kBlock, 2) repair_filled(const __grid_constant
   const int64 step = int64(gridDim.y) * Shape::kLoads * Shape::kLoadColumns;
   for (GatherArguments rest = a; rest.width > 0; rest.width -= step) {
     if (needs_repair<Types, Shape>(rest, true, first)) {
-      for (int64 row = first + threadIdx.x / kWarp; row < end; row += kBlock / kWarp) repair_row<Types, Shape>(rest, row);
+      for (int64 row = first + threadIdx.x / kWarp; row < end; row += kBlock / kWarp) {
+        repair_row<Types, Shape>(rest, row);
+      }
     }
     rest.dense += step * a.dense_column_stride, rest.out += step * a.out_column_stride;
   }
