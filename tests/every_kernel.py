@@ -12,6 +12,8 @@ import sparsegpu as sg
 from sparsegpu import cusparse
 from sparsegpu.product.dispatch import multiply
 from sparsegpu.product.kernels import sampled
+from sparsegpu.product.kernels.interface import Operands
+from sparsegpu.product.kernels.nvidia.repair import repair
 from sparsegpu.runtime.arrays.library import view_of
 from sparsegpu.runtime.jit.kernels import Launch
 from sparsegpu.structure.transposition import transposition
@@ -43,6 +45,15 @@ def formats(names=tuple(name for name in CANDIDATES if name != "cuSPARSE"), algo
     few = with_row_lengths([2, 0, 700, 1], 30_001)  # neither F-order operand is copied
     both_directions(sg.CSRArray(few), few, 5, algorithm=algorithm)
     both_directions(sg.CSRArray(few).T, few.T, 5, algorithm=algorithm)
+
+
+def layouts():
+    alike = with_row_lengths([5, 0, 7, 6] * 525 + [3], 90)
+    both_directions(sg.CSRArray(alike).T, alike.T, 35)  # turned in shared memory
+    storage, b, out = sg.CSRArray(S)._storage, gpu((2503, 5)), put(np.full((41, 5), np.nan, "float32"), "cuda")
+    with storage.context() as context:
+        repair(context, Operands(storage.pattern, storage.values.view, view_of(b), view_of(out)), is_filled=True)
+    assert_product(out, S, b)
 
 
 def a_race():
@@ -126,7 +137,7 @@ def run_our_own():
         call(launch, *arguments, **fields)
 
     with mock.patch.object(Launch, "_queue", noting):
-        for part in formats, a_race, structure, sampled_and_extreme, dense:
+        for part in formats, layouts, a_race, structure, sampled_and_extreme, dense:
             part()
     assert launched == kernel_names(), f"not launched: {kernel_names() - launched}"
     return launched

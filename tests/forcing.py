@@ -9,7 +9,7 @@ from support import put
 
 from sparsegpu.dense.integers import wrapped
 from sparsegpu.product.kernels import interface
-from sparsegpu.product.kernels.gather import grouped, plain, renumbered
+from sparsegpu.product.kernels.gather import grouped, plain, renumbered, short
 from sparsegpu.product.kernels.gather.settings import Variant
 from sparsegpu.product.kernels.nvidia import cusparse, dense
 from sparsegpu.product.kernels.resident import resident, tiles
@@ -29,6 +29,7 @@ def any_order(pattern):
 
 CANDIDATES = {
     "gather": lambda problem: plain.Plain(Variant(plain.lane_choices(problem)[-1], True, 0.25, 0.25)),
+    "16-bit columns": lambda problem: short.Short(Variant(traffic=plain.RACED_TRAFFIC[0])),
     "renumbered": lambda problem: renumbered.Renumbered(Variant()),
     "grouped by 2": lambda problem: grouped.Grouped(Variant(plain.lane_choices(problem)[0], rows=2)),
     "grouped by 3": lambda problem: grouped.Grouped(Variant(rows=3)),

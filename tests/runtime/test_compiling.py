@@ -26,10 +26,11 @@ from sparsegpu.dense.tiles.operators import Binary, Comparison, Unary
 from sparsegpu.dense.tiles.space import merged_axes
 from sparsegpu.dense.tiles.terms import Form
 from sparsegpu.matrix.methods import selection
-from sparsegpu.product.kernels import sampled
+from sparsegpu.product.kernels import padding, sampled
 from sparsegpu.product.kernels.gather import gather
 from sparsegpu.product.kernels.gather.reductions import REPAIR, SUM, Reduction
 from sparsegpu.product.kernels.gather.settings import GatherShape
+from sparsegpu.product.kernels.nvidia import repair
 from sparsegpu.product.kernels.product_types import product_types
 from sparsegpu.product.kernels.resident.resident import RESIDENT
 from sparsegpu.product.kernels.unplanned import plan_rows
@@ -121,6 +122,16 @@ def instances():
         yield tile(dtype, row_bytes, 1)
     yield from gathers(FLOAT32, FLOAT32, FLOAT32, rows=3)
     yield from gathers(HALF, HALF, HALF, carries=True)
+    for dtype, caching in zip([EXACT[0], HALF, FLOAT32, INT64, COMPLEX], [1, 2, 3, 2, 1], strict=True):
+        types, vector = product_types(dtype, dtype, dtype), min(4, 16 // dtype.itemsize)
+        shape = GatherShape(8, vector, 1, 4, False, 1, False, False, 2, ragged=True, caching=caching)
+        if dtype in FLOATING:
+            yield repair.REPAIR_FILLED(REPAIR.template(types), template("GatherShape", *shape))
+        yield gather.instances(types, SUM, shape._replace(stores_columns=True, writes_once=True))[0]
+        yield gather.instances(types, SUM, shape._replace(one_value=True, short_columns=True, fetches_ahead=True))[0]
+        yield padding.PAD_ROWS(dtype.itemsize, vector, 16)
+    yield RESIDENT(template("TileShape", product_types(HALF, HALF, HALF), 128, 4, True))
+    yield row_order.ORDER_ROWS(INT64, row_order.FINE_GRADE_BITS)
     yield from (communities.VOTE(31), timer.FLUSH_CACHE(4), OPERATE(INT32))
     for lanes, listed in zip([1, 2, 4, 16, 32], itertools.cycle([False, True])):
         yield from gathers(FLOAT32, FLOAT32, FLOAT32, lanes=lanes, listed=listed)

@@ -40,6 +40,7 @@ class Problem:
     # Whether the operand, or the result, is not to be copied though its columns are not adjacent. Only the gather can.
     reads_in_place: bool = False
     writes_in_place: bool = False
+    has_one_value: bool = False  # whether a format may keep the first value alone, since all have its bits
     _last: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def remembered(self, key: Hashable, make: Callable[[], Found]) -> Found:
@@ -127,6 +128,7 @@ class Format(Resource):
     """A structure for one pattern: by default, CSR as it is. It holds no values, so that matrices can share it."""
 
     is_sparse = True  # if so, it may take at most twice the bytes of CSR
+    likes_padding = False  # whether a copy of the operand should have padded rows; see padding.py
 
     def __init__(self, pattern: Pattern, launcher: Launcher | None = None) -> None:
         """`launcher` is one that serves every layout. With none, a subclass has its own `bind`."""
@@ -146,12 +148,22 @@ class Format(Resource):
 
     def pack(self, values: Any) -> Any:
         """CSR's values in this format's order, for a format that repacks."""
+        if self.places is None:
+            return values[:1].copy()
         packed = self.device.xp.zeros(self.slots, values.dtype)
         packed[integers.unwrapped(self.places)] = values
         return packed
 
+    def keep_one_value(self) -> None:
+        """For a problem that has one value."""
+        self.places, self.slots = None, 1
+
+    def takes_columns(self, problem: Problem, matrix: View, is_result: bool) -> bool:
+        """Whether it takes this aligned, column-major operand or result in place. If not, it gets a temporary."""
+        return False
+
     def bind(self, context: LaunchContext, value_type: DType, dense: View, out: View) -> Launcher:
-        """Prepare for one layout: aligned matrices, with the columns of `dense` adjacent.
+        """Prepare for one layout: aligned matrices, with the columns of `dense` adjacent unless it `takes_columns`.
 
         The launcher may be run on other arrays of that layout that lie at the same offset from 16 bytes. It
         must not refer to the pattern, which keeps its plans, and would then outlive its matrix.
