@@ -54,6 +54,11 @@ def columns():
         both_directions(sg.CSRArray(short), short, 11)
 
 
+def layouts():
+    alike = with_row_lengths([5, 0, 7, 6] * 525 + [3], 90)
+    both_directions(sg.CSRArray(alike).T, alike.T, 35)  # turned in shared memory
+
+
 def a_race():
     graph, b = with_row_lengths([1, 2, 0] * 40 + [121], 121), random_dense((2503, 5))
     assert_product(sg.CSRArray(graph).tuned() @ b[:121, 0], graph, b[:121, 0])
@@ -135,7 +140,7 @@ def run_our_own():
         call(launch, *arguments, **fields)
 
     with mock.patch.object(Launch, "_queue", noting):
-        for part in formats, columns, a_race, structure, sampled_and_extreme, dense:
+        for part in formats, columns, layouts, a_race, structure, sampled_and_extreme, dense:
             part()
     assert launched == kernel_names(), f"not launched: {kernel_names() - launched}"
     return launched

@@ -16,11 +16,13 @@ def multiply_and_add(context: LaunchContext, matrix: Oriented, dense: View, out:
     storage, product = matrix[0], out
     if not storage.nnz:
         multiply(context, matrix, dense, out)
-    elif (plan := plan_for(context, matrix, dense, out, overlaps=False, blends=False)).launcher.adds_bias:
+    elif (
+        plan := plan_for(context, matrix, dense, out, overlaps=False, blends=False)
+    ).copies.launcher.adds_bias and not plan.copies.why_stage:
         plan.run(context, storage, dense, out, 1, 0, None, bias)
         return
     else:
-        product = context.scratch(out.shape, plan.staged_type) if plan.why_stage else out
-        plan._replace(why_stage=None).run(context, storage, dense, product)
+        product = context.scratch(out.shape, plan.copies.staged_type) if plan.copies.why_stage else out
+        plan._replace(copies=plan.copies._replace(why_stage=None)).run(context, storage, dense, product)
     rows = bias.restrided(out.shape, bias.strides + (0,) * (len(out.shape) - 1))
     engine.combine(context, [Term(product), Term(rows)], (Binary.ADD,), out, out.dtype)

@@ -4,13 +4,14 @@ import math
 from typing import cast
 
 from sparsegpu.dense.elementwise.copy import scale
+from sparsegpu.product.copies import Copies, has_whole_columns, reads_in_place, with_copies, writes_in_place
 from sparsegpu.product.kernels import column_major, unplanned
 from sparsegpu.product.kernels.cpu import NumPyExtreme, SciPySum
 from sparsegpu.product.kernels.gather import plain
 from sparsegpu.product.kernels.interface import Candidate, Format, Problem
 from sparsegpu.product.kernels.nvidia import transient
 from sparsegpu.product.kernels.nvidia.cusparse import CusparseByName
-from sparsegpu.product.plan import Plan, reads_in_place, with_copies, writes_in_place
+from sparsegpu.product.plan import Plan
 from sparsegpu.product.tuning.tuned import TunedStorage
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View
@@ -79,19 +80,20 @@ def plan_for(
         sizes = storage.dtype, dense.dtype, math.prod(dense.shape[1:]), context.device.hardware
         in_place = reads_in_place(dense, storage.nnz), not overlaps and writes_in_place(out, storage.nnz)
         problem = Problem(storage.pattern, *sizes, transposed, *how, isinstance(storage, TunedStorage), *in_place)
-        problem.reads_columns, problem.context = column_major.is_column_major(dense), context
-        problem.writes_columns = not overlaps and column_major.is_column_major(out)
+        problem.reads_columns, problem.context = has_whole_columns(dense), context
+        problem.writes_columns = not overlaps and has_whole_columns(out)
         if (candidate := choose(problem)) is None:
-            winner = cast(TunedStorage, storage).winner_for(context, transposed, dense)
-            return with_copies(context, problem, (winner.format, None, winner), dense, out, overlaps, blends)
+            winner = cast(TunedStorage, storage).winner_for(context, problem)
+            problem.pattern, problem.transposed = winner.pattern, False
+            return Plan(with_copies(context, problem, winner.format, dense, out, overlaps, blends), None, winner)
         transposition = None
         if transposed and not candidate.transposes:
             transposition = storage.pattern_for(True, context)
             problem.pattern, problem.transposed = transposition, False
         built = cast(Format, candidate.build(problem))
         if candidate.takes_any_layout:
-            return Plan(built.bind(context, storage.dtype, dense, out), transposition)
-        return with_copies(context, problem, (built, transposition, None), dense, out, overlaps, blends)
+            return Plan(Copies(built.bind(context, storage.dtype, dense, out)), transposition)
+        return Plan(with_copies(context, problem, built, dense, out, overlaps, blends), transposition)
 
     key = transposed, storage.dtype, dense.shape, dense.layout, out.layout, overlaps, blends, how
     return storage.plans.get(key, make_plan)

@@ -10,8 +10,8 @@ from sparsegpu.dense.tiles import Term
 from sparsegpu.matrix.csr import CSRArray
 from sparsegpu.matrix.protocol import Matrix
 from sparsegpu.matrix.sources import check_same_shape, positive, read_source
+from sparsegpu.product.copies import why_pack
 from sparsegpu.product.dispatch import multiply
-from sparsegpu.product.plan import why_pack
 from sparsegpu.product.product import check_device, summed_axis
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View, as_view

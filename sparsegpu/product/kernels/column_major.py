@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from sparsegpu.product.kernels.interface import Direct, Operands, Problem
 from sparsegpu.product.kernels.product_types import ProductTypes, product_types, scalars
-from sparsegpu.runtime.arrays import Shape, View
+from sparsegpu.runtime.arrays import Shape
 from sparsegpu.runtime.context import LaunchContext, open_context
 from sparsegpu.runtime.dtypes import INT32
 from sparsegpu.runtime.jit.kernels import BLOCK, MOST_GRID_ROWS, WARP, Launch, kernel_template, power_of_two
@@ -26,12 +26,6 @@ LONGEST_MEAN = 16  # beyond this, the threads' scattered loads of their entries 
 MOST_LINES = 0.5  # that the warps touch in a dense column, for each element of it and of the result's
 CACHED_BYTES, CACHED_LINES = 8 << 10, 4  # in a column this short, which stays in L1, so many lines count as one
 _SAMPLED_WARPS = 1024
-
-
-def is_column_major(array: View) -> bool:
-    """Whether it is an aligned matrix with several columns, each of them contiguous."""
-    matrix = array.as_matrix()
-    return bool(matrix and min(matrix.shape) > 1 and matrix.strides[0] == matrix.dtype.itemsize and matrix.is_aligned())
 
 
 def lines_per_row(pattern: Pattern, caller: LaunchContext | None) -> float:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sparsegpu.dense.integers.integers import OPERATE
-from sparsegpu.product.kernels.gather import grouped, plain, renumbered
-from sparsegpu.product.kernels.interface import Candidate, Format, Launcher, Operands, Problem
+from sparsegpu.product.copies import Copies, with_copies
+from sparsegpu.product.kernels.gather import grouped, plain, renumbered, short
+from sparsegpu.product.kernels.interface import Candidate, Format, Operands, Problem
 from sparsegpu.product.kernels.nvidia import cusparse, dense, spmm
 from sparsegpu.product.kernels.resident import resident
 from sparsegpu.product.kernels.structured import structured
@@ -24,7 +25,7 @@ from sparsegpu.runtime.jit.waiting import progress, wait
 from sparsegpu.runtime.jit.waiting import start as start_in_thread
 from sparsegpu.runtime.nvidia import LibraryError
 
-FORMATS: list[Any] = [plain, renumbered, grouped, windows, resident, structured, dense, cusparse]
+FORMATS: list[Any] = [plain, short, renumbered, grouped, windows, resident, structured, dense, cusparse]
 
 MARGIN, MARGIN_US = 0.99, 0.4  # a later candidate must win by both, so that noise does not displace a simpler one
 MOST_MEMORY = 2  # for a sparse format, over the bytes of CSR
@@ -95,7 +96,7 @@ def _why(error: Exception) -> str:
 class _Entrant(NamedTuple):
     built: Built
     size: int
-    launcher: Launcher
+    copies: Copies
     operands: Operands
 
 
@@ -103,9 +104,9 @@ class _Harness:
     def __init__(self, context: LaunchContext, problem: Problem, values: Any) -> None:
         self._context, self._problem, self._values, self._timer = context, problem, values, Timer(context)
         compile_ahead(context.device, OPERATE(INT32))
-        rows, columns = problem.pattern.shape
-        self._dense: View = view_of(cupy.zeros((columns, problem.width), problem.operand_type))
-        self._out: View = view_of(cupy.empty((rows, problem.width), problem.result_type))
+        (rows, columns), order = problem.pattern.shape, "F" if problem.reads_columns else "C"
+        self._dense: View = view_of(cupy.zeros((columns, problem.width), problem.operand_type, order))
+        self._out: View = view_of(cupy.empty((rows, problem.width), problem.result_type, order))
         self._csr_bytes = values.nbytes + problem.pattern.indices.nbytes + problem.pattern.indptr.nbytes
 
     def entrants(self, entries: list[Entry], advance: Callable[[int], object]) -> Iterator[_Entrant]:
@@ -149,16 +150,16 @@ class _Harness:
         packed = built.pack(self._values) if built.repacks else None
         operands = Operands(built.pattern, view_of(self._values if packed is None else packed), self._dense, self._out)
         with LaunchContext(built.device) as context:
-            launcher = built.bind(context, self._problem.value_type, self._dense, self._out)
-            launcher.compile_ahead(context, operands)
-        return _Entrant(Built(candidate, built, packed), size, launcher, operands)
+            copies = with_copies(context, self._problem, built, self._dense, self._out)
+            copies.launcher.compile_ahead(context, operands)
+        return _Entrant(Built(candidate, built, packed), size, copies, operands)
 
     def timed(self, entrant: _Entrant, hopeless: float) -> Entry:
         workspaces = [0]
         with LaunchContext(self._context.device) as context:
 
             def product() -> None:
-                entrant.launcher.run(context, entrant.operands)
+                entrant.copies.run(context, entrant.operands)
                 workspaces.append(context.release_workspace())
 
             microseconds = self._timer.microseconds(product, hopeless)

@@ -16,7 +16,6 @@ from sparsegpu.structure.pattern import Pattern
 MASK_SHIFT = 27  # kMaskShift in parts.cuh
 GROUP_SIZES = (2, 3, 4)
 LEAST_SHARING = 1.15  # entries to a shared column
-_SAMPLE = 1 << 16  # entries from which the sharing is estimated
 
 
 @dataclass(frozen=True)
@@ -30,9 +29,10 @@ class Grouped(Candidate):
         pattern, places = problem.remembered(
             ("groups", self.variant.rows), lambda: _grouped(problem, self.variant.rows)
         )
-        built = Gathered(pattern, self.variant)
-        built.arrays, built.places = [pattern.indices, pattern.indptr], places
-        built.slots = pattern.nnz * self.variant.rows
+        built = Gathered(problem, self.variant, pattern)
+        built.arrays = [pattern.indices, pattern.indptr]
+        if not problem.has_one_value:
+            built.places, built.slots = places, pattern.nnz * self.variant.rows
         return built
 
 
@@ -51,21 +51,13 @@ def _grouped(problem: Problem, size: int) -> tuple[Pattern, object]:
     return pattern, merged.astype(INT32) * size + member
 
 
-def _sharing(problem: Problem, size: int) -> float:
-    """Entries to a shared column, in a stretch from the middle of the matrix."""
-    first = max(0, problem.pattern.nnz - _SAMPLE) // 2
-    rows, columns = (array[first : first + _SAMPLE] for array in (problem.entry_rows, problem.indices))
-    keys = (rows // size).astype(INT64) * problem.pattern.shape[1] + columns
-    return len(keys) / len(problem.xp.unique(keys))
-
-
 def candidates(problem: Problem) -> Iterator[Grouped]:
     if not problem.fits_32_bits or problem.pattern.shape[1] > 1 << MASK_SHIFT:
         return
     for size in GROUP_SIZES:
         value_bytes = problem.value_type.itemsize
         within_memory = (4 + size * value_bytes) / (4 + 2 * value_bytes)  # the sharing at twice CSR's bytes
-        if _sharing(problem, size) >= max(LEAST_SHARING, within_memory):
+        if problem.sharing(size) >= max(LEAST_SHARING, within_memory):
             for choice in lane_choices(problem):
                 if choice[1] * size <= 8:
                     yield from (Grouped(Variant(choice, warp_scale=scale, rows=size)) for scale in (1, 4))

@@ -150,6 +150,9 @@ class Filled(Format):
     def bytes_with(self, value_type: DType) -> int:
         return self.slots * self._dtype.itemsize
 
+    def takes_columns(self, problem: Problem, array: View, is_result: bool) -> bool:
+        return True
+
     def pack(self, values: Any) -> Any:
         """The full matrix, then CSR's values, from which non-finite results are recomputed."""
         array, size = cupy.ndarray(self.slots, self._dtype), math.prod(self._shape)

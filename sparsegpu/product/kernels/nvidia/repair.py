@@ -11,8 +11,7 @@ _LISTED, _IN_ORDER = (Variant(listed=listed, reduction=REPAIR) for listed in (Tr
 
 
 def _gather(context: LaunchContext, operands: Operands) -> Gather:
-    lengths = operands.pattern.lengths
-    variant = _LISTED if lengths.longest > 4 * lengths.mean + 20 else _IN_ORDER
+    variant = _LISTED if operands.pattern.lengths.needs_a_list else _IN_ORDER
     return Gather(context, operands.pattern, operands.values.dtype, *operands.matrices(), variant)
 
 

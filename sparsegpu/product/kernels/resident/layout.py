@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from sparsegpu.dense import integers
 from sparsegpu.product.kernels.gather.settings import MOST_STEPS
-from sparsegpu.product.kernels.interface import Problem, pattern_of
+from sparsegpu.product.kernels.interface import Problem, left_to_gather
 from sparsegpu.product.kernels.resident import tiles
 from sparsegpu.product.kernels.resident.tiles import STEP_ENTRIES, TileShape
 from sparsegpu.runtime.dtypes import INT32, INT64
@@ -59,7 +60,7 @@ def lay_out(problem: Problem, shape: TileShape, ranks: Any, pieces: int) -> Resi
     lengths = xp.minimum(sizes, runs.lengths[of_run] - number * sizes)
 
     positions, slice_tiles, slice_steps = _fill_slices(runs.tiles[of_run], lengths, shape, xp)
-    first_steps = _starts(slice_steps, xp)
+    first_steps = integers.starts(slice_steps, xp)
     slots = xp.full((len(slice_steps) + 1) * shape.runs, -1, INT32)
     slots[positions] = xp.arange(len(positions), dtype=INT32)
 
@@ -70,28 +71,18 @@ def lay_out(problem: Problem, shape: TileShape, ranks: Any, pieces: int) -> Resi
     columns = xp.full(tiles.slots_in(int(first_steps[-1]), shape), shape.rows, "uint16")
     columns[in_runs] = ranked[runs.entries] % shape.rows
 
-    is_left = xp.ones(pattern.nnz, bool)
-    is_left[runs.entries] = False
-    left_before = _starts(is_left, xp)
-    places = left_before[:-1] + len(columns)
-    places[runs.entries] = in_runs
-    rest = pattern_of(problem.indices[is_left], left_before[problem.indptr], pattern.shape[1], pattern.device)
+    rest, places = left_to_gather(problem, runs.entries, in_runs, len(columns))
 
-    slices = (slice_tiles, slice_steps) if xp is np else (slice_tiles.get(), slice_steps.get())
+    slices = integers.on_host(slice_tiles), integers.on_host(slice_steps)
     jobs, first_jobs = map(xp.asarray, _assign_jobs(*slices, shape, pieces))
     first_slots = xp.searchsorted(runs.rows[of_run], xp.arange(pattern.shape[0] + 1, dtype=INT32)).astype(INT32)
     first_steps = xp.concatenate([first_steps, first_steps[-1:], first_steps[-1:]])
     return ResidentLayout(columns, first_steps, slots, jobs, first_jobs, first_slots, rest, places)
 
 
-def _starts(counts: Any, xp: Any) -> Any:
-    """Where each of a list of stretches starts, and then their total."""
-    return xp.concatenate([xp.zeros(1, INT32), counts.cumsum(dtype=INT32)])
-
-
 def _expanded(counts: Any, xp: Any) -> tuple[Any, Any]:
     """For each member of a list of stretches, none of them empty: its stretch, and its number there."""
-    starts = _starts(counts, xp)
+    starts = integers.starts(counts, xp)
     marks = xp.zeros(int(starts[-1]), INT32)
     marks[starts[1:-1]] = 1
     stretches = marks.cumsum(dtype=INT32)
@@ -125,7 +116,7 @@ def _fill_slices(run_tiles: Any, lengths: Any, shape: TileShape, xp: Any) -> tup
     steps = tiles.steps_in(lengths)
     order = xp.argsort(run_tiles.astype(INT64) * (MOST_STEPS + 1) - steps, kind="stable")
     in_tile = xp.bincount(run_tiles, minlength=int(run_tiles.max()) + 1).astype(INT32)
-    skipped = _starts(-in_tile % shape.runs, xp)  # the empty positions at the end of earlier tiles
+    skipped = integers.starts(-in_tile % shape.runs, xp)  # the empty positions at the end of earlier tiles
     sorted_positions = xp.arange(len(order), dtype=INT32) + skipped[run_tiles[order]]
     positions = xp.empty(len(order), INT32)
     positions[order] = sorted_positions

@@ -13,6 +13,7 @@ from sparsegpu.product.kernels.gather.gather import Gather
 from sparsegpu.product.kernels.gather.settings import Variant
 from sparsegpu.product.kernels.interface import Candidate, Format, Launcher, Operands, Problem
 from sparsegpu.product.kernels.nvidia.repair import Repairing, repair
+from sparsegpu.product.kernels.padding import with_padding
 from sparsegpu.product.kernels.structured.layout import (
     BAND_ROWS,
     STEP_DEPTH,
@@ -72,7 +73,7 @@ class StructuredShape(NamedTuple):
 class Structured(Format):
     """Its packed values are the fragments, the rows' scales, the rest's values, and CSR's for the repair."""
 
-    is_sparse = False
+    is_sparse, likes_padding = False, True
 
     def __init__(self, pattern: Pattern, layout: StructuredLayout, shape: StructuredShape, parts: int) -> None:
         super().__init__(pattern)
@@ -99,7 +100,7 @@ class Structured(Format):
         return packed
 
     def bind(self, context: LaunchContext, value_type: DType, dense: View, out: View) -> Launcher:
-        return _Tiles(context, self, dense, out)
+        return with_padding(self.layout.rest.nnz, dense, lambda dense: _Tiles(context, self, dense, out))
 
 
 class _Tiles(Repairing):

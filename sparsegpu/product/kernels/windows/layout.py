@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from sparsegpu.dense import integers
 from sparsegpu.product.kernels.interface import Problem
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.dtypes import INT32, INT64
@@ -42,7 +43,7 @@ def lay_out(problem: Problem) -> WindowLayout | None:
     steps = (xp.diff(firsts) + (STEP_COLUMNS - 1)) // STEP_COLUMNS
     if (most_steps := int(steps.max())) * STEP_COLUMNS > MOST_COLUMNS:
         return None
-    first_steps = xp.concatenate([xp.zeros(1, INT32), steps.cumsum()])
+    first_steps = integers.starts(steps, xp)
     stored = xp.arange(int(first_steps[-1]) * STEP_COLUMNS, dtype=INT32)
     step = stored // STEP_COLUMNS
     window = xp.searchsorted(first_steps[1:], step, "right")
