@@ -108,7 +108,7 @@ class TunedStorage(Storage):
             context.refuse_capture("the matrix must be tuned first; run the product once beforehand")
             with self.choices.changing:
                 winner = self._winners[kind] = self._winners.get(kind) or self._prepare(kind, problem.width)
-            if context.library is not CUPY:  # another library can't reach what the losers left there
+            if set(context.libraries) != {CUPY}:  # another library can't reach what the losers left there
                 with LaunchContext(self.device):
                     cupy.get_default_memory_pool().free_all_blocks()
         return winner
