@@ -29,13 +29,12 @@ class Kind(NamedTuple):
     widest: int  # widths above half of this
     is_whole: bool  # whether rows of the operand are whole 16-byte loads
     is_column_major: bool  # whether the operand and the result both are
-    has_one_value: bool
 
 
-def kind_of(problem: Problem, has_one_value: bool) -> Kind:
+def kind_of(problem: Problem) -> Kind:
     widths = power_of_two(problem.width), problem.width * problem.operand_type.itemsize % 16 == 0
     is_column_major = problem.reads_columns and problem.writes_columns
-    return Kind(problem.transposed, problem.value_type, problem.operand_type, *widths, is_column_major, has_one_value)
+    return Kind(problem.transposed, problem.value_type, problem.operand_type, *widths, is_column_major)
 
 
 def _are_all_equal(values: Any, device: Device) -> bool:
@@ -102,7 +101,7 @@ class TunedStorage(Storage):
         return super().copy_of_values(transposed and not self.has_one_value)
 
     def winner_for(self, context: LaunchContext, problem: Problem) -> Winner:
-        kind = kind_of(problem, self.has_one_value)
+        kind = kind_of(problem)
         winner = self._winners.get(kind)
         if winner is None:
             context.refuse_capture("the matrix must be tuned first; run the product once beforehand")
@@ -117,10 +116,10 @@ class TunedStorage(Storage):
         choices, pattern = self.choices, self.pattern_for(kind.transposed)
         found, packed = choices.races.get(kind), None
         sizes = kind.value_type, kind.operand_type, found.width if found else width, self.device.hardware
-        problem, key = Problem(pattern, *sizes, has_one_value=kind.has_one_value), (kind.transposed, kind.has_one_value)
+        problem, key = Problem(pattern, *sizes, has_one_value=self.has_one_value), (kind.transposed, self.has_one_value)
         problem.reads_columns = problem.writes_columns = kind.is_column_major
         with LaunchContext(self.device) as context:
-            values = Held(self.copy_of_values(True)) if kind.transposed or kind.has_one_value else self.values
+            values = Held(self.copy_of_values(True)) if kind.transposed or self.has_one_value else self.values
             if found is None:
                 found, (_, built, packed) = race(problem, values.array)
                 choices.races[kind] = found
