@@ -11,7 +11,8 @@ from support import ROOT, assert_product, assert_same, put, random_dense, with_r
 import sparsegpu as sg
 from sparsegpu import cusparse
 from sparsegpu.product.dispatch import multiply
-from sparsegpu.product.kernels import column_major, sampled
+from sparsegpu.product.kernels import sampled
+from sparsegpu.product.kernels.direct import column_major
 from sparsegpu.product.kernels.nvidia import transient
 from sparsegpu.runtime.arrays.library import view_of
 from sparsegpu.runtime.jit.kernels import Launch

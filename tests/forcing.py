@@ -9,6 +9,7 @@ from support import put
 
 from sparsegpu.dense.integers import wrapped
 from sparsegpu.product.kernels import interface
+from sparsegpu.product.kernels.direct import merge_path
 from sparsegpu.product.kernels.gather import grouped, plain, renumbered, short
 from sparsegpu.product.kernels.gather.settings import Variant
 from sparsegpu.product.kernels.nvidia import cusparse, dense
@@ -38,8 +39,10 @@ def two_of_four(problem, part, parts):
 
 CANDIDATES = {
     "gather": lambda problem: plain.Plain(Variant(plain.lane_choices(problem)[-1], True, 0.25, 0.25)),
-    "16-bit columns": lambda problem: short.Short(Variant(traffic=plain.RACED_TRAFFIC[0])),
+    "16-bit columns": lambda problem: short.Short(Variant()),
     "renumbered": lambda problem: renumbered.Renumbered(Variant()),
+    "renumbered by length": lambda problem: renumbered.Renumbered(Variant(), by_length=True),
+    "merge path": lambda problem: merge_path.MergePath() if merge_path.can_multiply(problem) else plain.Plain(),
     "grouped by 2": lambda problem: grouped.Grouped(Variant(plain.lane_choices(problem)[0], rows=2)),
     "grouped by 3": lambda problem: grouped.Grouped(Variant(rows=3)),
     "grouped by 4": lambda problem: grouped.Grouped(Variant(rows=4)),

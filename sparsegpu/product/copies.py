@@ -107,7 +107,7 @@ def with_copies(
     reasons = why_pack(dense) if packs else None, why_stage(out, overlaps) if stages else None
     pitch = problem.width * dense.dtype.itemsize
     if built.likes_padding:
-        pitch = pitch_of_copy(problem.pattern.nnz, dense.shape[0], pitch)
+        pitch = pitch_of_copy(problem.pattern.lengths, dense.shape[0], pitch)
     # The temporary holds the product alone. The old values of `out` join it in the copy back.
     staged = dtypes.widened(problem.result_type) if blends else out.dtype
     dense = _matrix_to_come(dense, dense.dtype if reasons[0] else None, pitch)

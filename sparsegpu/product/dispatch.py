@@ -5,8 +5,8 @@ from typing import cast
 
 from sparsegpu.dense.elementwise.copy import scale
 from sparsegpu.product.copies import Copies, has_whole_columns, reads_in_place, with_copies, writes_in_place
-from sparsegpu.product.kernels import column_major, unplanned
 from sparsegpu.product.kernels.cpu import NumPyExtreme, SciPySum
+from sparsegpu.product.kernels.direct import column_major, merge_path, unplanned
 from sparsegpu.product.kernels.gather import plain
 from sparsegpu.product.kernels.interface import Candidate, Format, Problem
 from sparsegpu.product.kernels.nvidia import transient
@@ -36,7 +36,9 @@ def choose(problem: Problem) -> Candidate | None:
         return None
     if is_dense:
         return transient.Transient(problem.transposed)
-    return unplanned.Unplanned(problem.transposed) if is_small else plain.fitted(problem)
+    if is_small:
+        return unplanned.Unplanned(problem.transposed)
+    return merge_path.MergePath() if merge_path.suits(problem) else plain.fitted(problem)
 
 
 def multiply(

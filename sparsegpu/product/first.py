@@ -27,7 +27,7 @@ from sparsegpu.structure.pattern import Cache
 from sparsegpu.structure.storage import Storage
 
 _ADDRESSES = "values", "indices", "indptr", "list", "dense", "out", "partials"
-_UNUSED = "carried", "carried_starts", "winners", "slope", "intercept"
+_UNUSED = "carried", "carried_starts", "winners", "is_spoiled", "slope", "intercept"
 
 
 class _FirstPlan(NamedTuple):
@@ -45,7 +45,7 @@ def _planned(storage: Storage, library: Library, dense: View) -> _FirstPlan | No
     if dense.as_matrix() is not dense or dense.shape[0] != pattern.shape[1] or dense.device is not device:
         return None
     problem = Problem(pattern, storage.dtype, dense.dtype, dense.shape[1], device.hardware)
-    if why_pack(dense) or better_pitch(pattern.nnz, dense) or type(choose(problem)) is not Plain:
+    if why_pack(dense) or better_pitch(pattern.lengths, dense) or type(choose(problem)) is not Plain:
         return None
     shape, dtype = (pattern.shape[0], dense.shape[1]), dtypes.product_type(storage.dtype, dense.dtype)
     out = View(0, shape, c_strides(shape, dtype.itemsize), dtype, device, None)

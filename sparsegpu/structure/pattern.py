@@ -65,7 +65,7 @@ class Pattern(Resource):
         self.shape, self.nnz = shape, len(indices)
         self.indices, self.indptr, self.lengths = indices, indptr, lengths
         self.index_types = indices.dtype, indptr.dtype
-        self.structures = Cache(limit=8)  # the row order, the transposes, the tables and a copy
+        self.structures = Cache(limit=12)  # the row order, the transposes, the tables and a copy
         self.plans = Cache(limit=256)  # a few hundred bytes for each layout and type of operands
 
     @functools.cached_property

@@ -26,7 +26,9 @@ from sparsegpu.dense.tiles.operators import Binary, Comparison, Unary
 from sparsegpu.dense.tiles.space import merged_axes
 from sparsegpu.dense.tiles.terms import Form
 from sparsegpu.matrix.methods import selection
-from sparsegpu.product.kernels import column_major, padding, sampled
+from sparsegpu.product.kernels import padding, sampled
+from sparsegpu.product.kernels.direct import column_major, merge_path
+from sparsegpu.product.kernels.direct.unplanned import plan_rows
 from sparsegpu.product.kernels.gather import gather
 from sparsegpu.product.kernels.gather.reductions import REPAIR, SUM, Reduction
 from sparsegpu.product.kernels.gather.settings import GatherShape
@@ -34,7 +36,6 @@ from sparsegpu.product.kernels.nvidia import filling
 from sparsegpu.product.kernels.product_types import product_types
 from sparsegpu.product.kernels.resident.resident import RESIDENT
 from sparsegpu.product.kernels.structured import structured
-from sparsegpu.product.kernels.unplanned import plan_rows
 from sparsegpu.product.kernels.windows import windows
 from sparsegpu.product.tuning import timer
 from sparsegpu.runtime import dtypes
@@ -120,6 +121,13 @@ def instances():
         yield windows.MULTIPLY_WINDOWS(template("WindowShape", types, *shape, 640, 1))
         yield from (windows.FILL_WINDOWS(dtype, index, index), column_major.COUNT_LINES(index, index))
     for dtype, index in (EXACT[0], INT32), (HALF, INT32), (COMPLEX, INT64):
+        if dtype in FLOATING:
+            types = product_types(dtype, dtype, dtype, index, index)
+            yield from (
+                merge_path.FIND_CHUNKS(index),
+                merge_path.MERGE_PATH(types, 8),
+                merge_path.JOIN_CHUNKS(types, 8),
+            )
         yield column_major.MULTIPLY_COLUMNS(product_types(dtype, dtype, dtype, index, index), 2, 4, False)
     for dtype in FLOATING + EXACT:
         yield from gathers(dtype, dtype, dtype)
@@ -136,10 +144,10 @@ def instances():
     yield from (structured.SPLIT_VALUES(FLOAT32, INT32), structured.SPLIT_VALUES(HALF, INT64))
     yield from gathers(FLOAT32, FLOAT32, FLOAT32, rows=3)
     yield from gathers(HALF, HALF, HALF, carries=True)
-    for dtype, caching in zip([EXACT[0], HALF, FLOAT32, INT64, COMPLEX], [1, 2, 3, 2, 1], strict=True):
+    for dtype in EXACT[0], HALF, FLOAT32, INT64, COMPLEX:
         types, vector = product_types(dtype, dtype, dtype), min(4, 16 // dtype.itemsize)
-        shape = GatherShape(8, vector, 1, 4, False, 1, False, False, 2, ragged=True, caching=caching)
-        yield gather.instances(types, SUM, shape._replace(stores_columns=True, writes_once=True))[0]
+        shape = GatherShape(8, vector, 1, 4, False, 1, False, False, 2, ragged=True)
+        yield gather.instances(types, SUM, shape._replace(stores_columns=True))[0]
         yield gather.instances(types, SUM, shape._replace(one_value=True, short_columns=True, fetches_ahead=True))[0]
         yield padding.PAD_ROWS(dtype.itemsize, vector, 16)
     yield RESIDENT(template("TileShape", product_types(HALF, HALF, HALF), 128, 4, True))

@@ -25,6 +25,7 @@ _DEFAULT_ALGORITHM = -1
 # and the terms in each stage of a longer one.
 _STAGES = {2: (1 << 15, 1 << 13), 4: (1 << 13, 1 << 10), 8: (math.inf, 0)}
 _PARTIAL_BYTES = 32 << 20  # for stages that run side by side
+_FILLS_A_GPU = 1 << 21  # results, with which they need not
 _THIN = 64
 _ALIGNMENT = 64  # terms, for cuBLAS's fastest kernels
 
@@ -103,7 +104,8 @@ def _in_stages(
         stage //= 4
     stage = depth // -(-depth // stage) // _ALIGNMENT * _ALIGNMENT  # so that little is left over
     together = count if count > depth // stage else 1
-    abreast = 1 if together > 1 else max(1, min(depth // stage, _PARTIAL_BYTES // (rows * columns * wide.itemsize)))
+    is_busy = together > 1 or rows * columns >= _FILLS_A_GPU
+    abreast = 1 if is_busy else max(1, min(depth // stage, _PARTIAL_BYTES // (rows * columns * wide.itemsize)))
     is_direct = abreast == 1 and target.dtype == wide  # if so, the stages add up in the target itself
     partials = target if is_direct else context.scratch((together * abreast, rows, columns), wide)
     for item in range(0, count, together):

@@ -12,10 +12,11 @@ from sparsegpu.product.kernels.product_types import SECTOR, widest_load
 from sparsegpu.runtime.arrays import WIDEST_ACCESS, Shape, View, c_strides
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.jit.kernels import WARP, Launch, grid_for, kernel_template, power_of_two
+from sparsegpu.structure.row_lengths import RowLengths
 
 ROW_UNIT = 128  # bytes of which a padded row is a multiple, unless a lower power of two holds it
-READS_FOR_LOADS = 12  # of each dense row, from which wider loads repay a copy
-READS_FOR_LINES = 64  # and from which fewer lines alone do
+READS_FOR_LOADS = 2  # of each dense row, from which it repays a copy to load more than 4 bytes at a time
+READS_FOR_LINES = 40  # and from which fewer lines do, unless the rows are alike, as in a mesh, and so find them in L1
 LEAST_BYTES = 1 << 25  # that a product gathers, to repay the copy's launch
 PAD_ROWS = kernel_template(__file__, "pad_rows")
 
@@ -24,31 +25,36 @@ def _rounded(row_bytes: int, unit: int) -> int:
     return row_bytes + -row_bytes % min(unit, power_of_two(row_bytes))
 
 
-def _pays(nnz: int, rows: int, row_bytes: int, step: int) -> bool:
-    """`step` divides the address of every row."""
-    least = power_of_two(row_bytes)
-    if step % min(ROW_UNIT, least) == 0 or nnz * row_bytes < LEAST_BYTES:
-        return False
-    return nnz >= rows * (READS_FOR_LOADS if step % min(WIDEST_ACCESS, least) else READS_FOR_LINES)
+def _padded_bytes(lengths: RowLengths, rows: int, row_bytes: int, step: int) -> int:
+    """The pitch of a copy that would repay its cost, or 0. `step` divides the address of every row."""
+    least, reads = power_of_two(row_bytes), lengths.nnz / rows
+    if step % min(ROW_UNIT, least) == 0 or lengths.nnz * row_bytes < LEAST_BYTES:
+        return 0
+    if reads >= READS_FOR_LINES and lengths.is_irregular:
+        return _rounded(row_bytes, ROW_UNIT)
+    is_slow = step % 8 and row_bytes > WIDEST_ACCESS
+    return _rounded(row_bytes, WIDEST_ACCESS) if is_slow and reads >= READS_FOR_LOADS else 0
 
 
-def pitch_of_copy(nnz: int, rows: int, row_bytes: int) -> int:
+def pitch_of_copy(lengths: RowLengths, rows: int, row_bytes: int) -> int:
     """For a copy that is made in any case."""
-    return _rounded(row_bytes, ROW_UNIT if _pays(nnz, rows, row_bytes, row_bytes) else WIDEST_ACCESS)
+    return _padded_bytes(lengths, rows, row_bytes, row_bytes) or _rounded(row_bytes, WIDEST_ACCESS)
 
 
-def better_pitch(nnz: int, dense: View) -> int:
+def better_pitch(lengths: RowLengths, dense: View) -> int:
     """That of a copy of this matrix which would repay its cost, or 0."""
     row_bytes = dense.shape[1] * dense.dtype.itemsize
     step = math.gcd(dense.strides[0], dense.layout.alignment)
     is_wide = dense.shape[1] > 1 and dense.strides[1] == dense.dtype.itemsize
-    return _rounded(row_bytes, ROW_UNIT) if is_wide and _pays(nnz, dense.shape[0], row_bytes, step) else 0
+    return _padded_bytes(lengths, dense.shape[0], row_bytes, step) if is_wide else 0
 
 
 def vector_of(problem: Problem) -> int:
     """The columns in one load of a C-order operand, once it is padded if that pays."""
     size = problem.operand_type.itemsize
-    is_padded = _pays(problem.pattern.nnz, problem.pattern.shape[1], problem.width * size, problem.width * size)
+    is_padded = _padded_bytes(
+        problem.pattern.lengths, problem.pattern.shape[1], problem.width * size, problem.width * size
+    )
     return widest_load(power_of_two(problem.width), size, problem.sum_bytes) if is_padded else problem.vector
 
 
@@ -88,8 +94,8 @@ class Padding(Launcher):
         return self._launcher.describe()
 
 
-def with_padding(nnz: int, dense: View, bind: Callable[[View], Launcher]) -> Launcher:
+def with_padding(lengths: RowLengths, dense: View, bind: Callable[[View], Launcher]) -> Launcher:
     """The launcher that `bind` gives for `dense`, or for a padded copy that is made at each run."""
-    if not (pitch := better_pitch(nnz, dense)):
+    if not (pitch := better_pitch(lengths, dense)):
         return bind(dense)
     return Padding(bind(View(0, dense.shape, (pitch, dense.dtype.itemsize), dense.dtype, dense.device, None)), pitch)

@@ -31,7 +31,7 @@ _HOST_TERMS = 1 << 20  # gathered at once on the CPU
 _STAGE = 128 * LINE  # bounds the rounding error of one lane's running sum
 _FEWEST_PARTS = 4  # of the depth; fewer would not repay adding them up
 # The terms that cuBLAS multiplies while the kernel gathers one byte, by the type's name or else its size.
-_TERMS_PER_BYTE = {"complex64": 0.6, 2: 25, 4: 2, 8: 2, 16: 0.5}
+_TERMS_PER_BYTE = {"complex64": 0.6, 2: 45, 4: 2, 8: 2, 16: 0.5}
 _RESULT_BYTES, _LAUNCH_BYTES = 26, 80 << 20  # and what each element of the whole product costs, and the second launch
 _TILE = 64  # about what cuBLAS pads each side to
 _COPY_BYTES = 4  # and each byte of a factor that the kernel needs transposed

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from sparsegpu.dense.integers.integers import OPERATE
 from sparsegpu.product.copies import Copies, with_copies
+from sparsegpu.product.kernels.direct import merge_path
 from sparsegpu.product.kernels.gather import grouped, plain, renumbered, short
 from sparsegpu.product.kernels.interface import Candidate, Format, Operands, Problem
 from sparsegpu.product.kernels.nvidia import cusparse, dense, spmm
@@ -25,7 +26,7 @@ from sparsegpu.runtime.jit.waiting import progress, wait
 from sparsegpu.runtime.jit.waiting import start as start_in_thread
 from sparsegpu.runtime.nvidia import LibraryError
 
-FORMATS: list[Any] = [plain, short, renumbered, grouped, windows, resident, structured, dense, cusparse]
+FORMATS: list[Any] = [plain, short, merge_path, renumbered, grouped, windows, resident, structured, dense, cusparse]
 
 MARGIN, MARGIN_US = 0.99, 0.4  # a later candidate must win by both, so that noise does not displace a simpler one
 MOST_MEMORY = 2  # for a sparse format, over the bytes of CSR

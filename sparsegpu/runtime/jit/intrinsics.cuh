@@ -30,36 +30,6 @@ __device__ T* in_registers(T* address) {
 
 __device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Reads that leave L1 as it is.
-__device__ inline unsigned short read_past_l1(const unsigned short* address) {
-  unsigned short bits;
-  asm volatile("ld.global.nc.L1::no_allocate.b16 %0, [%1];" : "=h"(bits) : "l"(address));
-  return bits;
-}
-
-__device__ inline unsigned read_past_l1(const unsigned* address) {
-  unsigned bits;
-  asm volatile("ld.global.nc.L1::no_allocate.b32 %0, [%1];" : "=r"(bits) : "l"(address));
-  return bits;
-}
-
-__device__ inline uint2 read_past_l1(const uint2* address) {
-  uint2 bits;
-  asm volatile("ld.global.nc.L1::no_allocate.v2.b32 {%0, %1}, [%2];" : "=r"(bits.x), "=r"(bits.y) : "l"(address));
-  return bits;
-}
-
-// A read that brings all of its 256 bytes into L2.
-__device__ inline unsigned read_with_neighbours(const unsigned* address) {
-  unsigned bits;
-#if __CUDA_ARCH__ >= 800
-  asm volatile("ld.global.nc.L2::256B.b32 %0, [%1];" : "=r"(bits) : "l"(address));
-#else
-  bits = __ldg(address);
-#endif
-  return bits;
-}
-
 // Starts a copy from global to shared memory, which has arrived after `wait_for_copies`.
 template <class Bits>
 __device__ void start_copy(Bits* shared, const Bits* global) {

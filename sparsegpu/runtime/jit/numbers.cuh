@@ -153,41 +153,13 @@ struct Packed<T, kCount, true> {
   }
 };
 
-// What a read asks of the caches. A size that has no such instruction is read as usual.
-enum Caching { kKept, kEvictedFirst, kPastL1, kWithNeighbours };
-
-template <int kCaching, class Bits>
-__device__ Bits read_bits(const Bits* address) {
-  if constexpr (kCaching == kEvictedFirst) {
-    return __ldcs(address);
-  } else if constexpr (kCaching == kPastL1 && sizeof(Bits) >= 2 && sizeof(Bits) <= 8) {
-    return read_past_l1(address);
-  } else if constexpr (kCaching == kWithNeighbours && sizeof(Bits) == 4) {
-    return read_with_neighbours(address);
-  } else {
-    return __ldg(address);
-  }
-}
-
 // Reads, in one instruction, memory that this launch does not write.
-template <int kCaching = kKept, class T>
+template <class T>
 __device__ T read_only(const T* address) {
-  const auto bits = read_bits<kCaching>(reinterpret_cast<const typename Word<sizeof(T)>::Type*>(address));
+  const auto bits = __ldg(reinterpret_cast<const typename Word<sizeof(T)>::Type*>(address));
   T value;
   memcpy(&value, &bits, sizeof(T));
   return value;
-}
-
-// With kOnce, the caches evict it first.
-template <bool kOnce, class T>
-__device__ void write_to(T* address, const T& value) {
-  if constexpr (kOnce && sizeof(T) <= 16) {
-    typename Word<sizeof(T)>::Type bits;
-    memcpy(&bits, &value, sizeof(T));
-    __stcs(reinterpret_cast<decltype(bits)*>(address), bits);
-  } else {
-    *address = value;
-  }
 }
 
 // `count` elements further. They are adjacent, or with kStrided `stride` bytes apart.

@@ -59,7 +59,6 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
 
 template <class T> T __ldg(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }
-template <class T> void __stcs(T* address, T value) { *address = value; }
 
 // Only one thread runs at a time.
 template <class T>

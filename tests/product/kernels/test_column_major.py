@@ -6,7 +6,8 @@ import scipy.sparse
 from support import EXACT, FLOATING, assert_product, assert_same, host, put, random_dense, with_row_lengths
 
 import sparsegpu as sg
-from sparsegpu.product.kernels import column_major
+from sparsegpu.product.kernels.direct import column_major
+from sparsegpu.product.kernels.nvidia import transient
 
 pytestmark = pytest.mark.gpu
 
@@ -19,6 +20,7 @@ def runs(monkeypatch):
     made, run = [], column_major.ColumnMajor.run
     monkeypatch.setattr(column_major.ColumnMajor, "run", lambda *arguments: made.append(run(*arguments)))
     monkeypatch.setattr(column_major, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(transient, "suits", lambda problem: False)
     return made
 
 

@@ -7,8 +7,6 @@ from support import assert_product, assert_same, host, put, random_dense, with_r
 
 import sparsegpu as sg
 from sparsegpu.product.kernels import padding
-from sparsegpu.product.kernels.gather import gather, settings
-from sparsegpu.product.kernels.gather.settings import Traffic
 
 pytestmark = pytest.mark.gpu
 
@@ -50,15 +48,6 @@ def test_tuned_formats_write_columns_in_place(name):
     assert_product(result, s, b)
 
 
-@pytest.mark.parametrize(("share", "is_staged"), [(0, True), (1, False)])
-def test_listed_rows_are_scattered_only_while_the_result_stays_in_cache(monkeypatch, share, is_staged):
-    monkeypatch.setattr(settings, "SCATTERED_SHARE", share)
-    s, b = with_row_lengths([300, 0, 2, 20] * 130, 300), random_dense((300, 128))
-    matrix = sg.CSRArray(s)
-    assert_product(sg.matmul(matrix, put(b, "cuda"), put(np.empty((520, 128), "f4", "F"), "cuda")), s, b)
-    assert bool(only_plan(matrix).copies.why_stage) == is_staged
-
-
 @pytest.mark.parametrize(("dtype", "width"), [("f4", 3), ("f4", 17), ("f4", 44), ("f2", 3), ("f2", 21), ("f8", 5)])
 @pytest.mark.parametrize("order", "CF")
 def test_padded_rows_give_every_column_and_no_more(always_padding, dtype, width, order):
@@ -89,15 +78,3 @@ def test_what_lies_beyond_the_last_column_reaches_no_result(reduce):
     b[:, 5:] = np.nan
     expected = sg.matmul(sg.CSRArray(SPLIT, device="cpu"), b[:, :5], reduce=reduce)
     np.testing.assert_allclose(host(sg.matmul(matrix, put(b, "cuda")[:, :5], reduce=reduce)), expected, atol=1e-4)
-
-
-@pytest.mark.parametrize("width", [1, 32])
-def test_traffic_does_not_change_the_bits(monkeypatch, width):
-    b = put(random_dense((2503, width)), "cuda")
-    expected = host(sg.CSRArray(SPLIT) @ b)
-    for traffic in Traffic(True, settings.EVICTED_FIRST, True, 8), Traffic(False, settings.WITH_NEIGHBOURS, False, 2):
-        monkeypatch.setattr(settings, "NARROW_TRAFFIC" if width == 1 else "WIDE_TRAFFIC", traffic)
-        gather.plan_gather.cache_clear()
-        result = sg.matmul(sg.CSRArray(SPLIT), b, put(np.empty_like(expected), "cuda"))
-        gather.plan_gather.cache_clear()
-        assert_same(result, expected)

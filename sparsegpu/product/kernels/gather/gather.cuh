@@ -21,11 +21,11 @@ struct Fetched {
 #pragma unroll
     for (int i = 0; i < Shape::kHeld; ++i) {
       const int at = first + i * stride;
-      column[i] = at < length ? read_only<Shape::kCaching>(indices + at) : -1;
+      column[i] = at < length ? read_only(indices + at) : -1;
 #pragma unroll
       for (int r = 0; r < Shape::kRows && !Shape::kOneValue; ++r) {
         const auto* stored = values + at * Shape::kRows + r;
-        value[i][r] = at < length ? read_only<Shape::kCaching>(stored) : typename Types::Value{};
+        value[i][r] = at < length ? read_only(stored) : typename Types::Value{};
       }
     }
   }
@@ -151,26 +151,24 @@ __device__ bool reduce_team(Sums<Types, Shape>& sums, int team_shift) {
 
 // This block's place among its tier's, where those of one team are adjacent. They start in another order: the first of
 // every team, then the second. So the blocks that run together read the same stretch of `dense`, which stays in cache.
-__device__ inline unsigned block_in_tier(const GatherArguments& a, int tier) {
-  const unsigned block = blockIdx.x - a.tiers[tier].first_block, team_shift = a.tiers[tier].team_shift;
+__device__ inline unsigned block_in_tier(const GatherArguments& a, int tier, unsigned number) {
+  const unsigned block = number - a.tiers[tier].first_block, team_shift = a.tiers[tier].team_shift;
   if (team_shift <= kBlockShift) return block;
   const unsigned teams = a.tiers[tier + 1].first_row - a.tiers[tier].first_row;
   return block % teams << (team_shift - kBlockShift) | block / teams;
 }
 
 template <class Types, class Shape>
-__global__ void __launch_bounds__(kBlock, Shape::kResidentBlocks) gather(const __grid_constant__ GatherArguments a) {
+__device__ void gather_block(const GatherArguments& a, unsigned block) {
   using Offset = typename Types::Offset;
-  let_next_kernel_start();
   int tier = Shape::kListed ? a.last_tier : 0;
-  while (Shape::kListed && blockIdx.x < a.tiers[tier].first_block) --tier;
+  while (Shape::kListed && block < a.tiers[tier].first_block) --tier;
   const int team_shift = a.tiers[tier].team_shift;
-  const uint64 thread = uint64(block_in_tier(a, tier)) << kBlockShift | threadIdx.x;
+  const uint64 thread = uint64(block_in_tier(a, tier, block)) << kBlockShift | threadIdx.x;
   const int64 place = a.tiers[tier].first_row + (thread >> team_shift);
   const bool has_row = place < a.tiers[tier + 1].first_row;
   ListedRow<Offset> run = {};
   if constexpr (Types::kRepairs) {
-    wait_for_last_kernel();  // which may be the one that lists the rows
     const int64 row = Shape::kListed && has_row ? row_at<Offset, true>(a, place).row : place;
     if (!needs_repair<Types, Shape>(a, has_row, row)) return;
   }
@@ -195,7 +193,23 @@ __global__ void __launch_bounds__(kBlock, Shape::kResidentBlocks) gather(const _
   if (team_shift <= kBlockShift) return store(a, sums, run.row, is_empty);
 #pragma unroll
   for (int j = 0; j < Shape::kParts; ++j) {
-    if (auto* target = partial<Types, Shape>(a, blockIdx.x, j)) *target = sums.part[j];
+    if (auto* target = partial<Types, Shape>(a, block, j)) *target = sums.part[j];
+  }
+}
+
+template <class Types, class Shape>
+__global__ void __launch_bounds__(kBlock, Shape::kResidentBlocks) gather(const __grid_constant__ GatherArguments a) {
+  let_next_kernel_start();
+  if constexpr (Types::kRepairs) {
+    wait_for_last_kernel();  // which may be the one that lists the rows
+    if (a.is_spoiled && !*a.is_spoiled) return;
+#pragma unroll 1
+    for (unsigned block = blockIdx.x; block < a.blocks; block += gridDim.x) {
+      gather_block<Types, Shape>(a, block);
+      __syncwarp();
+    }
+  } else {
+    gather_block<Types, Shape>(a, blockIdx.x);
   }
 }
 

@@ -61,16 +61,8 @@ def instances(types: ProductTypes, reduction: Reduction, shape: GatherShape) -> 
     return GATHER(*arguments), ADD_PARTIALS(*arguments)
 
 
-class Fitting(NamedTuple):
-    """The kernel for some layouts, and the arguments that follow from them."""
-
-    types: ProductTypes
-    problem: GatherProblem
-    shape: GatherShape
-    fixed: dict[str, Any]
-
-
-def fit(
+@functools.lru_cache(maxsize=256)
+def plan_gather(
     lengths: RowLengths,
     matrix_types: tuple[DType, ...],  # of the values, indices and indptr
     extents: Shape,  # the rows of `out`, and the shape of `dense`
@@ -79,7 +71,7 @@ def fit(
     variant: Variant,
     carried_pitch: int,
     device: Device,
-) -> Fitting:
+) -> GatherPlan:
     (out_rows, dense_rows, width), (row_stride, column_stride), size = extents, dense.strides, dense.dtype.itemsize
     extent = index_type(row_stride, 2 * width) if row_stride >= 0 else dtypes.INT64
     types = product_types(matrix_types[0], dense.dtype, out.dtype, *matrix_types[1:], extent)
@@ -91,7 +83,7 @@ def fit(
     shape, is_packed = choose_shape(problem), stores_whole_loads(out, vector)
     if variant.reduction.name == "repair" and vector > 1 and not is_packed:
         shape = shape._replace(ragged=True)
-    fixed = {
+    fixed: dict[str, Any] = {
         "carried_pitch": carried_pitch,
         "out_rows": out_rows,
         "width": width,
@@ -101,24 +93,9 @@ def fit(
         "out_column_stride": out.strides[1],
         "out_is_packed": is_packed,
     }
-    return Fitting(types, problem, shape, fixed)
-
-
-@functools.lru_cache(maxsize=256)
-def plan_gather(
-    lengths: RowLengths,
-    matrix_types: tuple[DType, ...],
-    extents: Shape,
-    dense: Layout,
-    out: Layout,
-    variant: Variant,
-    carried_pitch: int,
-    device: Device,
-) -> GatherPlan:
-    types, problem, shape, fixed = fit(lengths, matrix_types, extents, dense, out, variant, carried_pitch, device)
-    tiers, slab, width, total_bytes = choose_tiers(problem, shape), shape.slab, problem.width, problem.sum_bytes
+    tiers, slab = choose_tiers(problem, shape), shape.slab
     shared = (tiers[0].team > WARP) * BLOCK // WARP * shape.rows * slab * total_bytes
-    scatters = extents[0] * width > FEW_RESULTS and tiers[0].team * shape.rows > 1
+    scatters = out_rows * width > FEW_RESULTS and tiers[0].team * shape.rows > 1
     if scatters and (tile_bytes := column_tile_bytes(problem, shape, tiers[0].team, out)):
         shape, shared = shape._replace(stores_columns=True), tile_bytes
 
@@ -128,10 +105,12 @@ def plan_gather(
         blocks, rows = blocks - (-count * team // BLOCK), rows + count
         if team > BLOCK:
             split_blocks, split_rows = blocks, rows
-    fixed |= {"shared": shared, "last_tier": len(tiers) - 1, "tiers": [*table, (blocks, 0, rows)]}
+    fixed |= {"shared": shared, "blocks": blocks, "last_tier": len(tiers) - 1, "tiers": [*table, (blocks, 0, rows)]}
     slabs, (gather, add_partials) = -(-width // slab), instances(types, variant.reduction, shape)
     slab_grid = min(slabs, MOST_GRID_ROWS), -(-slabs // MOST_GRID_ROWS)
     follows = shape.carries or variant.reduction.name == "repair"
+    if variant.is_flagged:  # few, since they nearly always end at once
+        blocks = min(blocks, -(-device.hardware.multiprocessors * shape.resident_blocks // slabs))
     launches = [Launch(gather, (blocks, *slab_grid), early=follows, **fixed)]
     if split_rows:
         launches.append(Launch(add_partials, (split_rows, *slab_grid), early=True, **fixed))
@@ -174,7 +153,7 @@ class Gather(Launcher):
             "carried_starts": carried[0],
         }
 
-    def run(self, context: LaunchContext, operands: Operands, carried: int = 0) -> None:
+    def run(self, context: LaunchContext, operands: Operands, carried: int = 0, is_spoiled: int = 0) -> None:
         plan = self._plan
         if self._order:
             context.uses(self._order)
@@ -187,6 +166,7 @@ class Gather(Launcher):
                 out=operands.out.pointer,
                 partials=partials,
                 carried=carried,
+                is_spoiled=is_spoiled,
                 winners=operands.winners or 0,
                 scalars=scalars(operands.alpha, operands.beta, plan.types),
                 **self._structure,

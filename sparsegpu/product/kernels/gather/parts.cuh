@@ -19,15 +19,13 @@ template <int kColumnLanes_,  // lanes that share one row of `dense`
           bool kStoresColumns_,  // whether a block turns its rows in shared memory, for a column-major result
           bool kOneValue_,       // whether the first value stands for all
           bool kShortColumns_,   // whether columns are 16 bits, counted from one that follows from the row
-          bool kFetchesAhead_,   // whether the next entries are on their way while these are added
-          int kCaching_,         // of the entries
-          bool kWritesOnce_>     // whether the caches evict results first
+          bool kFetchesAhead_>   // whether the next entries are on their way while these are added
 struct GatherShape {
   static constexpr int kColumnLanes = kColumnLanes_, kVector = kVector_, kLoads = kLoads_, kDepth = kDepth_;
   static constexpr bool kListed = kListed_, kCarries = kCarries_, kStrided = kStrided_;
   static constexpr bool kRagged = kRagged_, kStoresColumns = kStoresColumns_, kOneValue = kOneValue_;
-  static constexpr bool kShortColumns = kShortColumns_, kFetchesAhead = kFetchesAhead_, kWritesOnce = kWritesOnce_;
-  static constexpr int kRows = kRows_, kResidentBlocks = kResidentBlocks_, kCaching = kCaching_;
+  static constexpr bool kShortColumns = kShortColumns_, kFetchesAhead = kFetchesAhead_;
+  static constexpr int kRows = kRows_, kResidentBlocks = kResidentBlocks_;
   static constexpr int kParts = kRows * kLoads;  // part j is load j % kLoads of row j / kLoads
   static constexpr int kLoadColumns = kColumnLanes * kVector;
   static constexpr int kHeld = kDepth > kColumnLanes ? kDepth / kColumnLanes : 1;  // entries a lane fetches
@@ -67,6 +65,8 @@ struct GatherArguments {
 
   void* winners;              // for the reductions that have them
   int64 dense_column_stride;  // with kStrided
+  const int* is_spoiled;      // for a repair: whether there is anything to do, or null if that is not known
+  int64 blocks;               // of the tiers; a repair's own take turns over them
   int64 slope, intercept;     // with kShortColumns, those of row r count from slope * r + intercept
 };
 

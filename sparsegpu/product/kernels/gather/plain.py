@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from sparsegpu.product.kernels.gather.gather import Gather, ShortColumns
 from sparsegpu.product.kernels.gather.reductions import Reduction
 from sparsegpu.product.kernels.gather.settings import (
-    PAST_L1,
     PLAIN,
     GatherProblem,
-    Traffic,
     Variant,
     choose_shape,
     choose_tiers,
@@ -26,7 +24,6 @@ from sparsegpu.structure.ordering.row_order import RowOrder
 from sparsegpu.structure.pattern import Pattern
 from sparsegpu.structure.row_lengths import RowLengths
 
-RACED_TRAFFIC = (Traffic(fetches_ahead=True, caching=PAST_L1),)
 _COLUMNS_EACH = 8  # for a thread that has a row to itself
 
 
@@ -40,7 +37,7 @@ class Gathered(Format):
     def __init__(self, problem: Problem, variant: Variant, pattern: Pattern | None = None) -> None:
         """`pattern` is the one that the kernel reads, if that is not the problem's."""
         super().__init__(pattern or problem.pattern)
-        self._variant, self._nnz = variant._replace(one_value=problem.has_one_value), problem.pattern.nnz
+        self._variant, self._lengths = variant._replace(one_value=problem.has_one_value), problem.pattern.lengths
         if problem.has_one_value:
             self.keep_one_value()
 
@@ -53,7 +50,7 @@ class Gathered(Format):
             structure = self._variant, self.order, (0, 0), self.short_columns
             return Gather(context, self.pattern, value_type, dense, out, *structure)
 
-        return with_padding(self._nnz, dense, gather)
+        return with_padding(self._lengths, dense, gather)
 
 
 def _gather_problem(problem: Problem, lengths: RowLengths, variant: Variant, vector: int) -> GatherProblem:
@@ -75,8 +72,6 @@ def described(variant: Variant) -> str:
         words.append("rows by length" if variant.listed else "rows in order")
     if (variant.warp_scale, variant.block_scale) != (1, 1):
         words.append(f"steps x {variant.warp_scale:g} in a warp and x {variant.block_scale:g} beyond")
-    if variant.traffic:
-        words.append(str(variant.traffic))
     return "".join(f", {word}" for word in words)
 
 
@@ -126,5 +121,4 @@ def distinct(problem: Problem, variants: list[Variant]) -> Iterator[Variant]:
 def candidates(problem: Problem) -> Iterator[Plain]:
     variants = [PLAIN, *(Variant(choice) for choice in lane_choices(problem)), Variant(listed=True)]
     variants += [Variant(None, None, *scales) for scales in [(0.25, 1), (0.5, 1), (2, 1), (4, 2), (1, 0.5), (1, 0.25)]]
-    variants += [Variant(traffic=traffic) for traffic in RACED_TRAFFIC]
     return map(Plain, distinct(problem, variants))

@@ -43,11 +43,11 @@ struct Results {
       for (int v = 0; v < Shape::kVector; ++v) values.at[v] = is_finite(kept.at[v]) ? kept.at[v] : values.at[v];
     }
     if (Shape::kVector == 1 || (!Shape::kRagged && !Shape::kStoresColumns && a.out_is_packed)) {
-      write_to<Shape::kWritesOnce>(reinterpret_cast<Values*>(at(0)), values);
+      *reinterpret_cast<Values*>(at(0)) = values;
     } else {
 #pragma unroll
       for (int v = 0; v < Shape::kVector; ++v) {
-        if (has(v)) write_to<Shape::kWritesOnce>(at(v), values.at[v]);
+        if (has(v)) *at(v) = values.at[v];
       }
     }
   }

@@ -20,29 +20,7 @@ MUCH_REUSE = 30  # entries to a column, from which it matters that the slab in u
 MOST_STEPS = 512  # bounds the rounding error of one lane's running sum
 STRETCH_BYTES, STRETCH_STEPS = 128 << 10, 32  # of dense rows that L1 holds, and the steps that repay a block for them
 
-KEPT, EVICTED_FIRST, PAST_L1, WITH_NEIGHBOURS = range(4)  # `Caching` in numbers.cuh
 COLUMN_RUN, SHIFTED_COLUMN_RUN = 32, 64  # the least bytes of a column for a block, from a sector's start or not
-SCATTERED_SHARE = 0.1  # of L2: a result up to this size stays there until its sectors are whole
-SCATTERED_ROW = 64  # entries, among whose loads a row's scattered stores are lost
-NARROW_STEPS = 1  # scales the steps beyond a warp of a lane that has a dense row to itself
-
-
-class Traffic(NamedTuple):
-    """How entries come and results go. None of it changes the order of a sum."""
-
-    fetches_ahead: bool = False
-    caching: int = KEPT  # of the entries
-    writes_once: bool = False  # whether the caches evict results first
-    depth: int = 0  # entries whose loads are in flight at once; 0 leaves it to the shape
-
-    def __str__(self) -> str:
-        caching = ("cached", "evicted first", "read past L1", "read with their neighbours")[self.caching]
-        words = f"entries {'fetched ahead and ' * self.fetches_ahead}{caching}"
-        return words + ", results evicted first" * self.writes_once + f", {self.depth} deep" * bool(self.depth)
-
-
-# Only for a lane that has a dense row to itself is the wait for entries a large share.
-NARROW_TRAFFIC, WIDE_TRAFFIC = Traffic(fetches_ahead=True), Traffic()
 
 
 class Variant(NamedTuple):
@@ -57,7 +35,7 @@ class Variant(NamedTuple):
     reduction: Reduction = SUM
     one_value: bool = False  # whether the first value stands for all
     short_columns: bool = False
-    traffic: Traffic | None = None
+    is_flagged: bool = False  # whether a repair is told if there is anything to do
 
 
 PLAIN = Variant()
@@ -92,8 +70,6 @@ class GatherShape(NamedTuple):
     one_value: bool = False
     short_columns: bool = False
     fetches_ahead: bool = False
-    caching: int = KEPT
-    writes_once: bool = False
 
     @property
     def slab(self) -> int:
@@ -111,19 +87,19 @@ def choose_shape(problem: GatherProblem) -> GatherShape:
     lanes, loads = variant.lanes_and_loads or _lanes_and_loads(problem, listed)
     in_row = power_of_two(problem.width / problem.vector)  # fewer than a variant was made for, if loads are wider
     lanes, loads = min(lanes, in_row), min(loads, max(1, in_row // lanes))
-    traffic = variant.traffic or (NARROW_TRAFFIC if lanes == 1 else WIDE_TRAFFIC)
     widens = problem.operand_bytes < problem.sum_bytes
     depth = 2 if loads > 1 and (widens or lengths.mean < SHORT_ROW or loads * variant.rows > 2) else 4
-    depth = traffic.depth or depth
+    is_plain = variant.rows == 1 and variant.reduction == SUM and not problem.strided
+    if is_plain and (lanes, loads) == (LINE, 1) and lengths.mean >= LONG_ROW and not widens:
+        depth = 8
+    ahead = problem.sum_bytes <= 4 if lanes == 1 else is_plain and loads > 1 and lengths.mean >= SHORT_ROW
     return GatherShape(
         *(lanes, problem.vector, loads, depth, listed, variant.rows, variant.carries, problem.strided),
-        resident_blocks=_resident_blocks(problem, lanes, loads, traffic._replace(depth=depth)),
+        resident_blocks=_resident_blocks(problem, lanes, loads, depth, ahead),
         ragged=problem.width % problem.vector != 0,
         one_value=variant.one_value,
         short_columns=variant.short_columns,
-        fetches_ahead=traffic.fetches_ahead,
-        caching=traffic.caching,
-        writes_once=traffic.writes_once,
+        fetches_ahead=ahead,
     )
 
 
@@ -144,13 +120,13 @@ def _lanes_and_loads(problem: GatherProblem, irregular: bool) -> tuple[int, int]
     return LINE, 2
 
 
-def _resident_blocks(problem: GatherProblem, lanes: int, loads: int, traffic: Traffic) -> int:
+def _resident_blocks(problem: GatherProblem, lanes: int, loads: int, depth: int, fetches_ahead: bool) -> int:
     """As many as leave the registers that the inner loop needs. Left alone, the compiler takes far more."""
-    columns, sum_words, depth = loads * problem.vector, problem.sum_bytes / 4, traffic.depth
+    columns, sum_words = loads * problem.vector, problem.sum_bytes / 4
     loaded = depth * loads * max(1, problem.vector * problem.operand_bytes / 4)
     rows = problem.variant.rows
     sums = columns * sum_words * (rows + 0.5 * (problem.operand_bytes < problem.sum_bytes))
-    held = max(1, depth / lanes) * (1 + traffic.fetches_ahead)
+    held = max(1, depth / lanes) * (1 + fetches_ahead)
     entries = held * (1 + (not problem.variant.one_value) * rows * sum_words) + (rows > 1) * (depth + rows)
     entries += problem.variant.one_value * sum_words
     addresses = 12 if problem.lengths.mean < SHORT_ROW and depth == 2 else 16
@@ -189,8 +165,7 @@ def choose_tiers(problem: GatherProblem, shape: GatherShape) -> list[Tier]:
     # A lane's longest run must end well before the whole product does, so it grows slower than the work.
     work = lengths.nnz * lanes / problem.hardware.threads
     block_steps = min(MOST_STEPS, max(FEWEST_STEPS, power_of_two(3 * work**0.85)))
-    scale = problem.variant.block_scale * (NARROW_STEPS if lanes == 1 else 1)
-    block_steps = min(MOST_STEPS, power_of_two(block_steps * scale))
+    block_steps = min(MOST_STEPS, power_of_two(block_steps * problem.variant.block_scale))
     # Inside a warp, meeting is cheap and more lanes fetch entries in longer stretches.
     warp_steps = min(block_steps, min(lanes, LINE) * (4 if shape.listed else 16) * problem.variant.warp_scale)
     limits = lanes, warp_steps, block_steps, _blocks_for_cache(problem, shape)
@@ -217,11 +192,9 @@ def column_tile_bytes(problem: GatherProblem, shape: GatherShape, team: int, out
 
 def writes_columns(problem: GatherProblem, out: Layout) -> bool:
     """Whether a large column-major result is best written in place."""
-    shape, lengths = choose_shape(problem), problem.lengths
+    shape = choose_shape(problem)
     team = choose_tiers(problem, shape)[0].team
     run = BLOCK // team * shape.rows * out.dtype.itemsize
     is_shifted = math.gcd(SECTOR, run, out.strides[1], out.alignment) < SECTOR
-    if column_tile_bytes(problem, shape, team, out) and run >= (SHIFTED_COLUMN_RUN if is_shifted else COLUMN_RUN):
-        return True
-    size = lengths.rows * shape.rows * problem.width * out.dtype.itemsize
-    return size <= SCATTERED_SHARE * problem.hardware.l2_bytes and lengths.mean >= SCATTERED_ROW
+    least = SHIFTED_COLUMN_RUN if is_shifted else COLUMN_RUN
+    return bool(column_tile_bytes(problem, shape, team, out)) and run >= least

@@ -18,6 +18,7 @@ from sparsegpu.runtime.jit.kernels import compile_ahead
 from sparsegpu.structure.pattern import Pattern
 
 LEAST_DENSITY = {2: 0.02, 4: 0.15, 8: 0.1, 16: 0.1}  # by the size of an element
+_WIDE = 256  # from here, cuBLAS no longer waits for the filled matrix's bytes
 _ALIGNMENT = 16  # elements in a padded row, for the fastest kernels
 _MOST_TERMS = 2048  # of a running sum in float32, so that it is about as accurate as the gather's
 
@@ -175,6 +176,7 @@ class Dense(Candidate):
 
 def candidates(problem: Problem) -> Iterator[Dense]:
     shape, dtype = problem.pattern.shape, problem.result_type
-    is_dense = problem.pattern.nnz >= LEAST_DENSITY[dtype.itemsize] * math.prod(shape)
+    least = LEAST_DENSITY[dtype.itemsize] * (0.4 if problem.width >= _WIDE else 1)
+    is_dense = problem.pattern.nnz >= least * math.prod(shape)
     if is_dense and suits_cublas(shape, 2 * problem.width, dtype):  # the choice also serves widths up to twice this
         yield Dense(dtype)

@@ -90,23 +90,35 @@ __device__ bool is_inf_or_nan(T x) {
 // One element of the product for each lane, from the stored entries alone. The warp finds kWarp of them at a time: the
 // next in the row, or for the transpose, those that the next kWarp stored rows have in that column.
 template <class Sum, class T, class Arguments>
-__device__ Sum sum_of_stored_terms(const Arguments& a, int64 row, const T* dense_column) {
+__device__ Sum sum_of_stored_terms(const Arguments& a, int64 row, const T* dense_column, bool is_wanted) {
+  constexpr int kInFlight = 4;
   const auto& matrix = a.matrix;
   const int64 end = a.transposed ? matrix.rows : matrix.indptr[row + 1];
-  Sum sum = {};
+  Precise<Sum> sum = {};
   for (int64 first = a.transposed ? 0 : matrix.indptr[row]; first < end; first += kWarp) {
     const int64 at = first + threadIdx.x % kWarp;
     const int64 entry = a.transposed && at < end ? matrix.first_from(at, row) : at;
     const bool is_found = at < end && (!a.transposed || (entry < matrix.indptr[at + 1] && matrix.indices[entry] == row));
     const T value = is_found ? convert<T>(matrix.values[entry]) : T{};
-    const int64 dense_row = is_found && !a.transposed ? matrix.indices[entry] : at;
-    for (unsigned found = __ballot_sync(kAllLanes, is_found); found; found &= found - 1) {
-      const int lane = __ffs(found) - 1;
-      const T term = dense_column[from_lane<kWarp>(dense_row, lane) * a.dense_row_step];
-      sum = sum + convert<Sum>(from_lane<kWarp>(value, lane)) * convert<Sum>(term);
+    const int64 offset = (is_found && !a.transposed ? matrix.indices[entry] : at) * a.dense_row_step;
+    Sum stage = {};
+    for (unsigned found = __ballot_sync(kAllLanes, is_found); found;) {
+      T factors[kInFlight], terms[kInFlight];
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n, found &= found - 1) {
+        const T* term = dense_column + from_lane<kWarp>(offset, __ffs(found) - 1);
+        const T factor = from_lane<kWarp>(value, __ffs(found) - 1);
+        factors[n] = found ? factor : T{}, terms[n] = found && is_wanted ? *term : T{};
+      }
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) stage = stage + convert<Sum>(factors[n]) * convert<Sum>(terms[n]);
+    }
+    sum = sum + convert<Precise<Sum>>(stage);
+    if constexpr (!kIsComplex<Sum>) {  // a NaN stays one
+      if (!__any_sync(kAllLanes, is_wanted &= sum == sum)) break;
     }
   }
-  return sum;
+  return convert<Sum>(sum);
 }
 
 // Times the zeros, an Inf or NaN in a column of `dense` spoils that whole column of `out`. So a warp, which owns
@@ -122,7 +134,7 @@ __global__ void __launch_bounds__(kBlock) mend(const __grid_constant__ MendArgum
     Out* const to = a.out + row * a.out_row_step + column * a.out_column_step;
     const bool is_spoiled = column < a.width && is_inf_or_nan(convert<Sum>(*to));
     if (!__any_sync(kAllLanes, is_spoiled)) return;
-    Sum sum = convert<Sum>(sum_of_stored_terms<Precise<Sum>>(a, row, dense_column));
+    Sum sum = sum_of_stored_terms<Sum>(a, row, dense_column, is_spoiled);
     if (a.scales) sum = a.alpha.template as<Sum>() * sum;
     if (a.bias) sum = sum + convert<Sum>(a.bias[row]);
     if (is_spoiled) *to = convert<Out>(sum);

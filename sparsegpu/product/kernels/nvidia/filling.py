@@ -14,8 +14,8 @@ from sparsegpu.structure.pattern import Pattern
 
 FILL_TILES, MEND = kernel_template(__file__, "fill_tiles"), kernel_template(__file__, "mend")
 
-TILE_BYTES = 16 << 10  # leaves shared memory for as many blocks as a multiprocessor can hold
-_MENDING_WARPS = 8  # on each multiprocessor. More would make the look at a finite result take longer.
+TILE_BYTES = 8 << 10  # leaves shared memory for as many blocks as a multiprocessor can hold
+_MENDING_WARPS = 32  # on each multiprocessor. More would make the look at a finite result take longer.
 _MOST_ROWS_EACH = 128  # bounds the time that one warp takes to mend
 
 

@@ -18,8 +18,8 @@ _TILE = 64  # about what cuBLAS pads each extent to
 
 # Costs are in picoseconds on a GPU like the H200, with this many multiprocessors.
 _MULTIPROCESSORS = 132
-GATHERED_TERM = {2: 0.22, 4: 0.33, 8: 0.57, 16: 1.2}  # by the size of an element
-CUBLAS_TERM = {2: 0.003, 4: 0.042, 8: 0.04}  # by the size of a real number; a complex term is four of them
+GATHERED_TERM = {2: 0.18, 4: 0.25, 8: 0.55, 16: 1.2}  # by the size of an element
+CUBLAS_TERM = {2: 0.0025, 4: 0.042, 8: 0.04}  # by the size of a real number; a complex term is four of them
 BYTE = 0.29  # to or from memory
 EXTRA_LAUNCHES = 10e6  # and their host time, which a small gain would not repay
 

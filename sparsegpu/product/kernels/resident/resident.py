@@ -83,7 +83,7 @@ class Resident(Format):
     def __init__(self, problem: Problem, layout: ResidentLayout, shape: TileShape, order: Any) -> None:
         super().__init__(layout.rest)
         self.layout, self.shape, self.order = replace(layout, places=None), shape, order
-        self.variant, self._nnz = Variant(carries=True, one_value=problem.has_one_value), problem.pattern.nnz
+        self.variant, self._lengths = Variant(carries=True, one_value=problem.has_one_value), problem.pattern.lengths
         self.partial_rows = int(layout.first_slots[-1])
         self.places, self.slots = layout.places, len(layout.columns) + layout.rest.nnz
         self.arrays = [layout.columns, layout.first_steps, layout.slots, layout.jobs, layout.first_slots, order]
@@ -95,7 +95,7 @@ class Resident(Format):
         return is_result and stores_in_place(problem, self.pattern.lengths, self.variant, array)
 
     def bind(self, context: LaunchContext, value_type: DType, dense: View, out: View) -> Launcher:
-        return with_padding(self._nnz, dense, lambda dense: _Bands(context, self, value_type, dense, out))
+        return with_padding(self._lengths, dense, lambda dense: _Bands(context, self, value_type, dense, out))
 
 
 @dataclass(frozen=True)

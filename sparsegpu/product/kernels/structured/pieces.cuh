@@ -105,6 +105,7 @@ struct OperandArguments {
   const char* dense;
   Tile* tiles;             // slab by slab
   const int* dense_order;  // the row of `dense` at each depth, or -1
+  int* is_spoiled;         // is cleared
   int64 dense_row_stride, width;
   int stages;
 };
@@ -116,6 +117,7 @@ __global__ void __launch_bounds__(kBlock) split_operand(const __grid_constant__ 
   constexpr int kEights = Tile::kSteps * kStepDepth / 8, kAbreast = kBlock / Tile::kColumns, kHeld = kEights / kAbreast;
   static_assert(kEights % kAbreast == 0, "a tile must have work for every thread");
   let_next_kernel_start();
+  if (grid_thread() == 0) *a.is_spoiled = 0;
   const int own = threadIdx.x % Tile::kColumns, first = threadIdx.x / Tile::kColumns;
   const int64 column = int64(blockIdx.x / a.stages) * Tile::kColumns + own;
   const auto* order = reinterpret_cast<const Pack<int, 8>*>(a.dense_order) + blockIdx.x % a.stages * kEights + first;

@@ -26,6 +26,7 @@ struct StructuredArguments {
   const float* row_scales;
   const void* tiles;
   float* partials;  // [row][part][column]
+  int* is_spoiled;  // is set if any of them is not finite
   int bands, stages, parts, part_stages, slabs;
   int stages_ahead;  // by which L2 is asked for the values
 };
@@ -132,6 +133,7 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kResidentBlocks)
   }
 
   if (band >= a.bands) return;
+  float zero = 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int64 row = band * kBandRows + half * 8 + lane / 4;
@@ -139,7 +141,9 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kResidentBlocks)
     auto* pairs = reinterpret_cast<Pack<float, 2>*>(a.partials + ((row * a.parts + part) * a.slabs + slab) * Tile::kColumns);
 #pragma unroll
     for (int j = 0; j < kSums / 4; ++j) {
-      pairs[4 * j + lane % 4] = {totals[4 * j + 2 * half] * scale, totals[4 * j + 2 * half + 1] * scale};
+      const Pack<float, 2> pair = {totals[4 * j + 2 * half] * scale, totals[4 * j + 2 * half + 1] * scale};
+      pairs[4 * j + lane % 4] = pair, zero += 0 * pair.at[0] + 0 * pair.at[1];
     }
   }
+  if (zero != 0) *a.is_spoiled = 1;
 }

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from sparsegpu.dense.elementwise.copy import copy, copy_to
 from sparsegpu.product.kernels.gather.gather import Gather
-from sparsegpu.product.kernels.gather.settings import Variant
+from sparsegpu.product.kernels.gather.plain import described, stores_in_place
+from sparsegpu.product.kernels.gather.settings import PLAIN, Variant
 from sparsegpu.product.kernels.interface import Candidate, Format, Launcher, Operands, Problem
 from sparsegpu.product.kernels.nvidia.repair import Repairing, repair
 from sparsegpu.product.kernels.padding import with_padding
@@ -43,7 +44,7 @@ SPLIT_VALUES, SPLIT_OPERAND = kernel_template(__file__, "split_values"), kernel_
 
 FEWEST_ENTRIES, NARROWEST = 1 << 18, 9  # below these, the three further kernels cost more than tensor cores save
 _HOPPER = 90
-STAGES_AHEAD = 3
+STAGES_AHEAD = 2
 _MOST_STAGES = 256  # of a part, which bounds the rounding error of its totals
 _BLOCK_COST = 3  # of starting and ending, in stages
 
@@ -75,9 +76,12 @@ class Structured(Format):
 
     is_sparse, likes_padding = False, True
 
-    def __init__(self, pattern: Pattern, layout: StructuredLayout, shape: StructuredShape, parts: int) -> None:
+    def __init__(
+        self, pattern: Pattern, layout: StructuredLayout, shape: StructuredShape, parts: int, rest_variant: Variant
+    ) -> None:
         super().__init__(pattern)
         self.layout, self.shape, self.parts = layout, shape, parts
+        self.rest_variant = rest_variant._replace(carries=True)
         self.first_partials = layout.ranks * parts
         self.scales_start = layout.in_fragments
         self.rest_start = self.scales_start + layout.bands * BAND_ROWS * FLOAT32.itemsize // shape.number.itemsize
@@ -99,8 +103,11 @@ class Structured(Format):
             split(context, values=cast, indptr=pattern.indptr, places=layout.places, ranks=layout.ranks, **targets)
         return packed
 
+    def takes_columns(self, problem: Problem, array: View, is_result: bool) -> bool:
+        return is_result and stores_in_place(problem, self.layout.rest.lengths, self.rest_variant, array)
+
     def bind(self, context: LaunchContext, value_type: DType, dense: View, out: View) -> Launcher:
-        return with_padding(self.layout.rest.nnz, dense, lambda dense: _Tiles(context, self, dense, out))
+        return with_padding(self.layout.rest.lengths, dense, lambda dense: _Tiles(context, self, dense, out))
 
 
 class _Tiles(Repairing):
@@ -129,23 +136,25 @@ class _Tiles(Repairing):
         )
         compile_ahead(context.device, self._split.instance, self._multiply.instance)
         wide = replace(out, pointer=0, strides=c_strides(out.shape, FLOAT32.itemsize), dtype=FLOAT32)
-        carrying = Variant(carries=True), None, (built.first_partials.data.ptr, pitch)
+        carrying = built.rest_variant, None, (built.first_partials.data.ptr, pitch)
         self._gathers = {
             it.layout: Gather(context, layout.rest, self._number, dense, it, *carrying) for it in (out, wide)
         }
 
     def run(self, context: LaunchContext, operands: Operands) -> None:
         values, (dense, out) = operands.values, operands.matrices()
-        tiles, partials = context.allocate(self._tile_bytes), context.allocate(self._partial_bytes)
-        self._split(context, dense=dense, tiles=tiles)
+        tiles, partials, is_spoiled = map(context.allocate, (self._tile_bytes, self._partial_bytes, 4))
+        self._split(context, dense=dense, tiles=tiles, is_spoiled=is_spoiled)
         scales = values.sliced(slice(self._scales, self._rest.start))
-        self._multiply(context, fragments=values, row_scales=scales, tiles=tiles, partials=partials)
+        self._multiply(
+            context, fragments=values, row_scales=scales, tiles=tiles, partials=partials, is_spoiled=is_spoiled
+        )
 
-        is_direct = not operands.beta and out.is_ready(self._number)
+        is_direct = not operands.beta and out.dtype == self._number
         target = out if is_direct else context.scratch(out.shape, FLOAT32)
         alone = replace(operands, dense=dense, out=target, beta=0)
         self._gathers[target.layout].run(context, replace(alone, values=values.sliced(self._rest)), partials)
-        repair(context, replace(alone, values=values.sliced(slice(self._rest.stop, values.size))))
+        repair(context, replace(alone, values=values.sliced(slice(self._rest.stop, values.size))), is_spoiled)
         if not is_direct:
             copy(context, target, out, operands.beta)
 
@@ -155,33 +164,24 @@ class StructuredTiles(Candidate):
     part: Part
     shape: StructuredShape
     parts: int  # of the depth
+    rest_variant: Variant = PLAIN
 
     def __str__(self) -> str:
         rows = f"rows from {self.part.shortest_row} entries" if self.part.shortest_row else "all rows"
         block = f"{self.shape.warps} warps x {self.shape.steps} steps"
-        return f"2:4 tiles, {rows}, {self.part.depth} deep in {self.parts} parts, {block}"
+        return f"2:4 tiles, {rows}, {self.part.depth} deep in {self.parts} parts, {block}{described(self.rest_variant)}"
 
     def build(self, problem: Problem) -> Format:
         layout = problem.remembered(self.part, lambda: lay_out(problem, self.part))
-        return Structured(problem.pattern, layout, self.shape, self.parts)
+        return Structured(problem.pattern, layout, self.shape, self.parts, self.rest_variant)
 
 
 def shapes(number: DType, width: int) -> list[StructuredShape]:
     columns = min(max(power_of_two(width), 16), 128)
     if number == FLOAT32:
-        choices = {
-            16: [(4, 8, 4, 2)],
-            32: [(4, 8, 4, 2), (2, 8, 4, 3), (4, 16, 4, 1)],
-            64: [(4, 12, 4, 1), (2, 16, 4, 1), (2, 8, 4, 2)],
-            128: [(2, 12, 4, 1), (4, 8, 3, 1), (2, 8, 4, 1)],
-        }
+        choices = {16: [(4, 8, 4, 2)], 32: [(4, 16, 4, 1)], 64: [(4, 12, 4, 1)], 128: [(4, 8, 3, 1)]}
     else:
-        choices = {
-            16: [(4, 8, 4, 4), (4, 4, 4, 6)],
-            32: [(4, 8, 4, 3)],
-            64: [(4, 8, 4, 2)],
-            128: [(4, 12, 4, 1), (4, 8, 4, 1), (2, 12, 4, 1)],
-        }
+        choices = {16: [(4, 8, 4, 4)], 32: [(4, 8, 4, 3)], 64: [(4, 8, 4, 2)], 128: [(4, 12, 4, 1)]}
     return [StructuredShape(number, columns, *choice) for choice in choices[columns]]
 
 

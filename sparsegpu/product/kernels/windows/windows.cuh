@@ -184,7 +184,7 @@ __device__ void redo(const WindowArguments<Shape>& a, int row, Extent slab) {
     const Extent column = slab + Shape::first_column(index / Shape::kVector, threadIdx.x) + index % Shape::kVector;
     if (column >= a.width) return;
     Precise<float> sum = 0;
-    for_each_entry(a.pattern, row, [&](auto, int dense_row, int64 slot) {
+    for_each_entry(a.pattern, row, [&](typename Types::Offset, int dense_row, int64 slot) {
       const char* from = a.dense + int64(dense_row) * a.dense_row_stride;
       sum += Types::term(a.values[slot]) * Types::term(reinterpret_cast<const typename Types::Operand*>(from)[column]);
     });

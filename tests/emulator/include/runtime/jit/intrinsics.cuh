@@ -21,11 +21,6 @@ T* in_registers(T* address) { return address; }
 inline void prefetch_to_l2(const void*) {}
 
 template <class Bits>
-Bits read_past_l1(const Bits* address) { return *address; }
-
-inline unsigned read_with_neighbours(const unsigned* address) { return *address; }
-
-template <class Bits>
 void start_copy(Bits* shared, const Bits* global) { *shared = *global; }
 
 inline void wait_for_copies() {}

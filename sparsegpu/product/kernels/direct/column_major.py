@@ -20,11 +20,10 @@ from sparsegpu.structure.transposition.transposition import transposition_of
 MULTIPLY_COLUMNS = kernel_template(__file__, "multiply_columns")
 COUNT_LINES = kernel_template(__file__, "count_lines")
 
-FEWEST_ELEMENTS = 1 << 21  # of the operand and the result; with fewer, the transposes cost less than a wait
+FEWEST_ELEMENTS = 1 << 20  # of the operand and the result; with fewer, the transposes cost less than a wait
 LONGEST_ROW = 64  # one thread adds it up, while its warp waits
 LONGEST_MEAN = 16  # beyond this, the threads' scattered loads of their entries cost more than the transposes
 MOST_LINES = 0.5  # that the warps touch in a dense column, for each element of it and of the result's
-CACHED_BYTES, CACHED_LINES = 8 << 10, 4  # in a column this short, which stays in L1, so many lines count as one
 _SAMPLED_WARPS = 1024
 
 
@@ -52,16 +51,15 @@ def suits(problem: Problem) -> bool:
         return False
     if problem.transposed:
         pattern = transposition_of(pattern, problem.context).pattern
-    most = MOST_LINES * (CACHED_LINES if columns * problem.operand_type.itemsize <= CACHED_BYTES else 1)
     is_short = pattern.lengths.longest <= LONGEST_ROW
-    return is_short and lines_per_row(pattern, problem.context) * rows <= most * (rows + columns)
+    return is_short and lines_per_row(pattern, problem.context) * rows <= MOST_LINES * (rows + columns)
 
 
 @dataclass(frozen=True)
 class ColumnMajor(Direct):
     sum_bytes: int = 32  # that a thread holds
     entries: int = 4  # whose loads are in flight together
-    band: int = 16  # blocks that take the same rows side by side
+    band: int = 4  # blocks that take the same rows side by side
     takes_any_layout = True
 
     def describe(self) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Kernels that read CSR as it is, each for one kind of problem."""
