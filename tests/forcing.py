@@ -26,15 +26,24 @@ def small_tiles(problem):
     return shape._replace(rows=min(shape.rows, problem.pattern.shape[1] // 3 + 2))
 
 
-def any_order(pattern):
+def any_order(pattern, axis=0):
     """Small matrices have no communities to find, and any order must do."""
-    return wrapped(put(np.random.default_rng(0).permutation(pattern.shape[0]).astype("int32"), "cuda"))
+    return wrapped(put(np.random.default_rng(0).permutation(pattern.shape[axis]).astype("int32"), "cuda"))
+
+
+class AnyRelabelling(renumbered.Relabelled):
+    """For a matrix of any shape."""
+
+    def build(self, problem):
+        return renumbered.RelabelledGather(
+            problem, self.variant, *(any_order(problem.pattern, axis) for axis in (0, 1))
+        )
 
 
 def two_of_four(problem, part, parts):
     if not structured.can_multiply(problem):
         return plain.Plain()
-    return structured.StructuredTiles(part, structured.shapes(problem.result_type, problem.width)[0], parts)
+    return structured.StructuredTiles(part, structured.shape_for(problem.result_type, problem.width), parts)
 
 
 CANDIDATES = {
@@ -42,6 +51,7 @@ CANDIDATES = {
     "16-bit columns": lambda problem: short.Short(Variant()),
     "renumbered": lambda problem: renumbered.Renumbered(Variant()),
     "renumbered by length": lambda problem: renumbered.Renumbered(Variant(), by_length=True),
+    "renumbered with its columns": lambda problem: AnyRelabelling(Variant()),
     "merge path": lambda problem: merge_path.MergePath() if merge_path.can_multiply(problem) else plain.Plain(),
     "grouped by 2": lambda problem: grouped.Grouped(Variant(plain.lane_choices(problem)[0], rows=2)),
     "grouped by 3": lambda problem: grouped.Grouped(Variant(rows=3)),

@@ -60,7 +60,7 @@ def has_whole_columns(array: View) -> bool:
         matrix
         and min(matrix.shape) > 1
         and matrix.is_aligned()
-        and matrix.dtype.itemsize == matrix.strides[0] < matrix.strides[1]
+        and matrix.dtype.itemsize == matrix.strides[0] < abs(matrix.strides[1])
     )
 
 

@@ -116,7 +116,7 @@ def workload_instances():
 
 
 def instances():
-    for dtype, index, shape in (HALF, INT32, (8, True, 2, False, True)), (BFLOAT16, INT64, (2, False, 4, True, False)):
+    for dtype, index, shape in (HALF, INT32, (8, True, 2, False)), (BFLOAT16, INT64, (2, False, 4, True)):
         types = product_types(dtype, dtype, dtype, index, index, index)
         yield windows.MULTIPLY_WINDOWS(template("WindowShape", types, *shape, 640, 1))
         yield from (windows.FILL_WINDOWS(dtype, index, index), column_major.COUNT_LINES(index, index))
@@ -139,7 +139,7 @@ def instances():
     for dtype, row_bytes in [(HALF, 2), (FLOAT32, 4), (FLOAT32, 32)]:
         yield tile(dtype, row_bytes, 1)
     for dtype, width in (FLOAT32, 32), (FLOAT32, 128), (HALF, 16), (BFLOAT16, 64):
-        shape = structured.shapes(dtype, width)[0]
+        shape = structured.shape_for(dtype, width)
         yield from (structured.STRUCTURED(str(shape)), structured.SPLIT_OPERAND(shape.tile, dtype))
     yield from (structured.SPLIT_VALUES(FLOAT32, INT32), structured.SPLIT_VALUES(HALF, INT64))
     yield from gathers(FLOAT32, FLOAT32, FLOAT32, rows=3)

@@ -34,3 +34,10 @@ def on_host(array: Any) -> Any:
 def starts(counts: Any, xp: Any) -> Any:
     """Where each of a list of stretches starts, and then their total."""
     return xp.concatenate([xp.zeros(1, INT32), counts.cumsum(dtype=INT32)])
+
+
+def inverse(order: Any, xp: Any) -> Any:
+    """The place of each number in a permutation."""
+    places = xp.empty(len(order), INT32)
+    places[order] = xp.arange(len(order), dtype=INT32)
+    return places

@@ -8,7 +8,7 @@ from typing import Any
 
 from sparsegpu.dense.elementwise.copy import copy
 from sparsegpu.product.kernels.interface import Launcher, Operands, Problem
-from sparsegpu.product.kernels.product_types import SECTOR, widest_load
+from sparsegpu.product.kernels.product_types import SECTOR, WORKSPACE_SHARE, widest_load
 from sparsegpu.runtime.arrays import WIDEST_ACCESS, Shape, View, c_strides
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.jit.kernels import WARP, Launch, grid_for, kernel_template, power_of_two
@@ -41,12 +41,14 @@ def pitch_of_copy(lengths: RowLengths, rows: int, row_bytes: int) -> int:
     return _padded_bytes(lengths, rows, row_bytes, row_bytes) or _rounded(row_bytes, WIDEST_ACCESS)
 
 
-def better_pitch(lengths: RowLengths, dense: View) -> int:
+def better_pitch(lengths: RowLengths, dense: View, is_tuned: bool = False) -> int:
     """That of a copy of this matrix which would repay its cost, or 0."""
     row_bytes = dense.shape[1] * dense.dtype.itemsize
     step = math.gcd(dense.strides[0], dense.layout.alignment)
     is_wide = dense.shape[1] > 1 and dense.strides[1] == dense.dtype.itemsize
-    return _padded_bytes(lengths, dense.shape[0], row_bytes, step) if is_wide else 0
+    pitch = _padded_bytes(lengths, dense.shape[0], row_bytes, step) if is_wide else 0
+    own = lengths.nnz * (4 + min(dense.dtype.itemsize, 4)) + lengths.rows * row_bytes
+    return pitch if is_tuned or dense.shape[0] * pitch <= WORKSPACE_SHARE * own else 0
 
 
 def vector_of(problem: Problem) -> int:
@@ -68,15 +70,18 @@ def plan_padding(shape: Shape, strides: Shape, size: int, pitch: int) -> Launch:
     return Launch(instance, grid_for(rows * loads), rows=rows, width=width, loads=loads, **steps)
 
 
-def padded(context: LaunchContext, dense: View, pitch: int) -> View:
-    """A copy for this call, in C order but with rows `pitch` bytes apart. Zeros complete each row's last load."""
+def padded(context: LaunchContext, dense: View, pitch: int, order: int = 0) -> View:
+    """A copy for this call, in C order but with rows `pitch` bytes apart. Zeros complete each row's last load.
+
+    An aligned matrix may be given the address of an `order` in which to take its rows.
+    """
     rows, size = dense.shape[0], dense.dtype.itemsize
     memory, row_bytes = context.scratch((rows, pitch // size), dense.dtype), dense.size // rows * size
     target = memory.restrided(dense.shape, (pitch, *c_strides(dense.shape[1:], size)))
-    if row_bytes in (pitch, _rounded(row_bytes, WIDEST_ACCESS)):
+    if not order and row_bytes in (pitch, _rounded(row_bytes, WIDEST_ACCESS)):
         copy(context, dense, target)
     elif (matrix := dense.as_matrix()) and matrix.is_aligned():
-        plan_padding(matrix.shape, matrix.strides, size, pitch)(context, source=matrix, target=target)
+        plan_padding(matrix.shape, matrix.strides, size, pitch)(context, source=matrix, target=target, order=order)
     else:
         context.zero(memory.pointer, rows * pitch)
         copy(context, dense, target)
@@ -84,18 +89,23 @@ def padded(context: LaunchContext, dense: View, pitch: int) -> View:
 
 
 class Padding(Launcher):
-    def __init__(self, launcher: Launcher, pitch: int) -> None:
-        self._launcher, self.pitch = launcher, pitch
+    def __init__(self, launcher: Launcher, pitch: int, order: int = 0) -> None:
+        self._launcher, self.pitch, self._order = launcher, pitch, order
 
     def run(self, context: LaunchContext, operands: Operands) -> None:
-        self._launcher.run(context, replace(operands, dense=padded(context, operands.dense, self.pitch)))
+        self._launcher.run(context, replace(operands, dense=padded(context, operands.dense, self.pitch, self._order)))
 
     def describe(self) -> Iterator[str]:
         return self._launcher.describe()
 
 
-def with_padding(lengths: RowLengths, dense: View, bind: Callable[[View], Launcher]) -> Launcher:
+def with_pitch(dense: View, pitch: int) -> View:
+    """The layout of a padded copy."""
+    return View(0, dense.shape, (pitch, dense.dtype.itemsize), dense.dtype, dense.device, None)
+
+
+def with_padding(lengths: RowLengths, dense: View, bind: Callable[[View], Launcher], is_tuned: bool = True) -> Launcher:
     """The launcher that `bind` gives for `dense`, or for a padded copy that is made at each run."""
-    if not (pitch := better_pitch(lengths, dense)):
+    if not (pitch := better_pitch(lengths, dense, is_tuned)):
         return bind(dense)
-    return Padding(bind(View(0, dense.shape, (pitch, dense.dtype.itemsize), dense.dtype, dense.device, None)), pitch)
+    return Padding(bind(with_pitch(dense, pitch)), pitch)

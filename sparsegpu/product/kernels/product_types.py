@@ -12,6 +12,7 @@ from sparsegpu.runtime.jit.kernels import template
 SECTOR = 32  # bytes that the caches move as one
 LINE = 8  # loads of 16 bytes in a cache line; a group with fewer lanes fetches lines in halves
 FEWEST_STEPS = 8  # two batches of loads, which take about as long as a team needs to meet
+WORKSPACE_SHARE = 1 / 7  # of the matrix and the result: the most that an untuned C-order product copies to go faster
 FEW_RESULTS = 1 << 16  # scattering this many costs less than launching a transpose
 _SCATTERED = 32  # half the bytes that memory fetches for one scattered element; a copy moves each element twice
 _LOAD_SUMS = 32  # the most bytes that one load's sums may take, or registers run out

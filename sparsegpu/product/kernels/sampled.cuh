@@ -111,8 +111,20 @@ struct PickArguments {
 template <class Index, class Offset, class T, class Out>
 __global__ void pick_entries(const __grid_constant__ PickArguments<Index, Offset, T, Out> a) {
   const int64 end = a.structure.indptr[a.end_row];
-#pragma unroll 2
-  for (int64 at = a.structure.indptr[a.first_row] + grid_thread(); at < end; at += grid_stride()) {
-    a.out[at] = convert<Out>(a.band[(a.structure.row_of(at) - a.first_row) * a.columns + a.structure.indices[at]]);
+  constexpr int kInFlight = 4;
+  for (int64 first = a.structure.indptr[a.first_row] + grid_thread(); first < end; first += kInFlight * grid_stride()) {
+    int64 places[kInFlight];
+    T picked[kInFlight];
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) places[n] = read_only(a.structure.indices + min(first + n * grid_stride(), end - 1));
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) {
+      const int64 row = a.structure.row_of(min(first + n * grid_stride(), end - 1)) - a.first_row;
+      picked[n] = a.band[row * a.columns + places[n]];
+    }
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) {
+      if (first + n * grid_stride() < end) a.out[first + n * grid_stride()] = convert<Out>(picked[n]);
+    }
   }
 }

@@ -116,7 +116,10 @@ class TunedStorage(Storage):
         choices, pattern = self.choices, self.pattern_for(kind.transposed)
         found, packed = choices.races.get(kind), None
         sizes = kind.value_type, kind.operand_type, found.width if found else width, self.device.hardware
-        problem, key = Problem(pattern, *sizes, has_one_value=self.has_one_value), (kind.transposed, self.has_one_value)
+        problem, key = (
+            Problem(pattern, *sizes, is_tuned=True, has_one_value=self.has_one_value),
+            (kind.transposed, self.has_one_value),
+        )
         problem.reads_columns = problem.writes_columns = kind.is_column_major
         with LaunchContext(self.device) as context:
             values = Held(self.copy_of_values(True)) if kind.transposed or self.has_one_value else self.values

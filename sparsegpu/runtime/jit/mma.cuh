@@ -26,19 +26,6 @@ __device__ void multiply_tiles(float (&top)[2], float (&bottom)[2], uint4 a, uin
 #endif
 }
 
-// The top and bottom tiles of a @ b, all in float16. Every NaN that it gives is 0x7fff.
-__device__ inline uint2 product_of_halves(uint4 a, uint2 b) {
-  uint2 product = {};
-#if __CUDA_ARCH__ >= 800
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
-               : "+r"(product.x), "+r"(product.y)
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-#else
-  __trap();
-#endif
-  return product;
-}
-
 __device__ inline unsigned transposed_tile(unsigned tile) {
   unsigned transposed;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(tile));

@@ -20,6 +20,7 @@ SKEWED = with_row_lengths([1, 0, 3] * 400 + [5000] + [0] * 5000 + [2500, 7], 500
 def any_size():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(merge_path, "FEWEST_ENTRIES", 0)
+        patch.setattr(merge_path, "LEAST_BYTES", 0)
         yield
 
 

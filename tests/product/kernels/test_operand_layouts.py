@@ -23,6 +23,7 @@ def only_plan(matrix):
 def always_padding(monkeypatch):
     for name in "READS_FOR_LOADS", "READS_FOR_LINES", "LEAST_BYTES":
         monkeypatch.setattr(padding, name, 0)
+    monkeypatch.setattr(padding, "WORKSPACE_SHARE", np.inf)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("f4", 32), ("f4", 135), ("f2", 40), ("c16", 33)])

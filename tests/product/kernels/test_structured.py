@@ -25,8 +25,8 @@ def multiply(cupy):
         pytest.skip("needs a Hopper GPU")
 
     def candidate(problem):
-        part = layout.Part(0, problem.pattern.shape[1] + -problem.pattern.shape[1] % layout.DEPTH_UNIT)
-        shape = structured.shapes(problem.result_type, problem.width)[0]
+        part = layout.Part(0, problem.pattern.shape[1] + -problem.pattern.shape[1] % layout.STAGE_DEPTH)
+        shape = structured.shape_for(problem.result_type, problem.width)
         return structured.StructuredTiles(part, shape, structured.parts_of_depth(problem, shape, 10**6, part.depth))
 
     def run(a, b, repairs=True):

@@ -138,7 +138,7 @@ def test_a_bias(path, dtype):
 
 
 def test_a_streamed_matrix_keeps_to_its_budget():
-    a, b = random_sparse(128, 128, "float32", density=0.9), random_dense((128, 128))
+    a, b = random_sparse(128, 128, "float32", density=0.9), random_dense((128, 128), order="F")
     with mock.patch.object(transient, "costs", lambda problem: (1, 0)):
         assert "cuBLAS" in sg.explain(sg.CSRArray(a, device="cuda"), b)
         with mock.patch.object(transient, "fill", side_effect=AssertionError):
@@ -150,12 +150,14 @@ def test_a_streamed_matrix_keeps_to_its_budget():
 def test_the_choice_follows_density_width_type_and_hardware():
     pattern = sg.CSRArray(np.eye(2), device="cuda")._pattern()
 
-    def suits(density, width, dtype="float16", side=4096, hardware=H200):
+    def suits(density, width, dtype="float16", side=4096, hardware=H200, is_column_major=True):
         with mock.patch.multiple(pattern, shape=(side, side), nnz=int(density * side * side)):
-            return transient.suits(Problem(pattern, np.dtype(dtype), np.dtype(dtype), width, hardware))
+            layout = {"reads_columns": is_column_major, "writes_columns": is_column_major}
+            return transient.suits(Problem(pattern, np.dtype(dtype), np.dtype(dtype), width, hardware, **layout))
 
     assert suits(0.2, 512) and suits(0.3, 512, "float32") and suits(0.3, 512, "float64")
     assert not (suits(0.002, 512) or suits(0.2, 1) or suits(0.03, 512, "float32") or suits(0.2, 512, "int32"))
+    assert suits(0.2, 1 << 16, is_column_major=False) and not suits(0.2, 512, is_column_major=False)
     assert not suits(0.5, 64, side=64)
     assert not suits(0.3, 512, "float64", hardware=dataclasses.replace(H200, architecture=89))
     assert not suits(0.3, 512, BFLOAT16, hardware=dataclasses.replace(H200, architecture=75))

@@ -22,7 +22,7 @@ HALF = np.dtype("float16")
 TYPES = pytest.mark.parametrize("dtype", [HALF, BFLOAT16], ids=str)
 # Windows that are empty, of one step and of several, and a last one that is not full.
 S = with_row_lengths([0, 1, 3, 30, 20, 0, 70, 4] + [0] * 16 + [1] * 8 + [9, 2, 40] * 15, 101)
-SMALL_BLOCKS = windows.Tiling(8, 2, 64, 1, turns=2)
+SMALL_BLOCKS = windows.Tiling(8, 2, 64, 1)
 
 
 @pytest.fixture(autouse=True)
@@ -91,13 +91,12 @@ def test_other_layouts_than_the_one_raced(where):
 
 
 @TYPES
-@pytest.mark.parametrize("by_product", [True, False])
 @pytest.mark.parametrize("width", [3, 72])
-def test_non_finite_values_reach_only_connected_results(dtype, by_product, width):
+def test_non_finite_values_reach_only_connected_results(dtype, width):
     s, b = rounded(S, dtype), random_dense((101, width), dtype)
     s.data[0], s.data[-1] = 0, np.inf
     b[s.indices[0], 0], b[50], b[-1, -1] = -np.inf, np.inf, np.nan
-    with windowed(s, dtype, SMALL_BLOCKS._replace(by_product=by_product)) as matrix:
+    with windowed(s, dtype, SMALL_BLOCKS) as matrix:
         result = sg.matmul(matrix, put(b, "cuda"), put(np.ones((77, width), "float32"), "cuda"), beta=1)
     np.testing.assert_allclose(host(result), s @ b.astype("float32") + 1, atol=1e-4)
 

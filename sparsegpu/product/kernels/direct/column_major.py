@@ -24,6 +24,7 @@ FEWEST_ELEMENTS = 1 << 20  # of the operand and the result; with fewer, the tran
 LONGEST_ROW = 64  # one thread adds it up, while its warp waits
 LONGEST_MEAN = 16  # beyond this, the threads' scattered loads of their entries cost more than the transposes
 MOST_LINES = 0.5  # that the warps touch in a dense column, for each element of it and of the result's
+_SHORT_ROW = 4  # beyond this, a thread takes more columns, to read its entries less often
 _SAMPLED_WARPS = 1024
 
 
@@ -57,9 +58,6 @@ def suits(problem: Problem) -> bool:
 
 @dataclass(frozen=True)
 class ColumnMajor(Direct):
-    sum_bytes: int = 32  # that a thread holds
-    entries: int = 4  # whose loads are in flight together
-    band: int = 4  # blocks that take the same rows side by side
     takes_any_layout = True
 
     def describe(self) -> Iterator[str]:
@@ -68,20 +66,29 @@ class ColumnMajor(Direct):
     def run(self, context: LaunchContext, operands: Operands) -> None:
         pattern, (dense, out) = operands.pattern, operands.matrices()
         types = product_types(operands.values.dtype, dense.dtype, out.dtype, *pattern.index_types)
-        launch = plan_columns(self, types, out.shape, dense.strides[1], out.strides[1])
+        shares_rows = (
+            pattern.nnz * (types.value.itemsize + types.column.itemsize) > context.device.hardware.l2_bytes / 4
+        )
+        is_long = pattern.lengths.mean > _SHORT_ROW
+        launch = plan_columns(types, shares_rows, is_long, out.shape, dense.strides[1], out.strides[1])
         arrays = {"indices": pattern.indices, "indptr": pattern.indptr, "values": operands.values}
         launch(context, dense=dense, out=out, scalars=scalars(operands.alpha, operands.beta, types), **arrays)
 
 
 @functools.lru_cache(maxsize=256)
-def plan_columns(settings: ColumnMajor, types: ProductTypes, shape: Shape, dense_step: int, out_step: int) -> Launch:
-    """`shape` is the result's, and the steps are the bytes from one column to the next."""
-    rows, width = shape
-    columns = min(power_of_two(width), settings.sum_bytes // max(types.sum.itemsize, 4))
+def plan_columns(
+    types: ProductTypes, shares_rows: bool, is_long: bool, shape: Shape, dense_step: int, out_step: int
+) -> Launch:
+    """`shape` is the result's, and the steps are the bytes from one column to the next.
+
+    If L2 would not keep the entries, a few blocks side by side share their rows.
+    """
+    (rows, width), (sum_bytes, entries) = shape, (64, 2) if is_long else (32, 4)  # that a thread has in flight
+    columns = min(power_of_two(width), sum_bytes // max(types.sum.itemsize, 4))
     blocks = -(-width // columns)
-    bands = -(-blocks // settings.band)
+    bands = -(-blocks // (4 if shares_rows else 1))
     return Launch(
-        MULTIPLY_COLUMNS(types, columns, settings.entries, width % columns == 0),
+        MULTIPLY_COLUMNS(types, columns, entries, width % columns == 0),
         (-(-blocks // bands), min(-(-rows // BLOCK), MOST_GRID_ROWS), min(bands, MOST_GRID_ROWS)),
         rows=rows,
         width=width,

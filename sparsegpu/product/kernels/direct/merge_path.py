@@ -20,7 +20,7 @@ FIND_CHUNKS, MERGE_PATH, JOIN_CHUNKS = (
 )
 
 ITEMS = 8  # of the path, for each thread
-FEWEST_ENTRIES = 1 << 40
+FEWEST_ENTRIES, LEAST_BYTES = 1 << 22, 1 << 22  # and of the operand; with less, L1 serves the gather well
 
 
 def _chunks(pattern: Pattern) -> int:
@@ -93,7 +93,8 @@ def can_multiply(problem: Problem) -> bool:
 def suits(problem: Problem) -> bool:
     """With no race."""
     pattern = problem.pattern
-    if not can_multiply(problem) or pattern.nnz < FEWEST_ENTRIES:
+    operand_bytes = pattern.shape[not problem.transposed] * problem.operand_type.itemsize
+    if not can_multiply(problem) or pattern.nnz < FEWEST_ENTRIES or operand_bytes < LEAST_BYTES:
         return False
     lengths = (transposition_of(pattern, problem.context).pattern if problem.transposed else pattern).lengths
     return lengths.needs_a_list

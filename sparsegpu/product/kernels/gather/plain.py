@@ -38,6 +38,7 @@ class Gathered(Format):
         """`pattern` is the one that the kernel reads, if that is not the problem's."""
         super().__init__(pattern or problem.pattern)
         self._variant, self._lengths = variant._replace(one_value=problem.has_one_value), problem.pattern.lengths
+        self._is_tuned = problem.is_tuned
         if problem.has_one_value:
             self.keep_one_value()
 
@@ -50,7 +51,7 @@ class Gathered(Format):
             structure = self._variant, self.order, (0, 0), self.short_columns
             return Gather(context, self.pattern, value_type, dense, out, *structure)
 
-        return with_padding(self._lengths, dense, gather)
+        return with_padding(self._lengths, dense, gather, self._is_tuned)
 
 
 def _gather_problem(problem: Problem, lengths: RowLengths, variant: Variant, vector: int) -> GatherProblem:

@@ -9,6 +9,7 @@ from sparsegpu.dense.contraction.blas import MOST_LEAD_BYTES, gemm, gemm_with_bi
 from sparsegpu.dense.elementwise.copy import copy, packed, ready
 from sparsegpu.product.kernels.interface import Candidate, Format, Launcher, Operands, Problem
 from sparsegpu.product.kernels.nvidia.filling import fill, mend, mending_kernel
+from sparsegpu.product.kernels.nvidia.repair import Repairing, repair
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import WIDEST_ACCESS, Shape, View, view_of
 from sparsegpu.runtime.context import LaunchContext
@@ -108,7 +109,11 @@ class Gemm(Launcher):
             else:
                 gemm(context, band, dense, target.sliced(part), operands.alpha, 0, most_terms)
         result = _corner(target, (out.shape[0], given.shape[1]))
-        mend(context, replace(operands, values=values, dense=dense, out=result, bias=bias), transposed)
+        made = replace(operands, values=values, dense=_corner(dense, given.shape), out=result, beta=0, bias=bias)
+        if transposed or bias or reads_columns or writes_columns:
+            mend(context, made, transposed)
+        else:  # the gather is the quicker at a repair, where it can serve
+            repair(context, made)
         if target is not matrix:
             copy(context, result if matrix else _stacked(result, out.shape), matrix or out, operands.beta)
 
@@ -125,7 +130,7 @@ def _stacked(matrix: View, shape: Shape) -> View:
     return matrix.restrided(shape, (matrix.strides[0], *steps))
 
 
-class _KeptGemm(Gemm):
+class _KeptGemm(Gemm, Repairing):
     def stored_values(self, operands: Operands) -> View:
         return operands.values.sliced(slice(operands.values.size - operands.pattern.nnz, operands.values.size))
 
@@ -137,7 +142,10 @@ class _KeptGemm(Gemm):
         self.multiply(context, operands, transposed=False)
 
     def compile_ahead(self, context: LaunchContext, operands: Operands) -> None:
-        compile_ahead(context.device, mending_kernel(operands.pattern, *[operands.values.dtype] * 3))
+        if _is_column_major(operands.dense):
+            compile_ahead(context.device, mending_kernel(operands.pattern, *[operands.values.dtype] * 3))
+        else:
+            super().compile_ahead(context, operands)
 
 
 class Filled(Format):
@@ -176,7 +184,11 @@ class Dense(Candidate):
 
 def candidates(problem: Problem) -> Iterator[Dense]:
     shape, dtype = problem.pattern.shape, problem.result_type
-    least = LEAST_DENSITY[dtype.itemsize] * (0.4 if problem.width >= _WIDE else 1)
+    is_cached = math.prod(shape) * dtype.itemsize <= problem.hardware.l2_bytes / 4
+    # It gains on the others if it is not bound by its bytes, or saves two transposes in a product of microseconds.
+    least = LEAST_DENSITY[dtype.itemsize] * (
+        0.4 if problem.width >= _WIDE or (is_cached and problem.reads_columns) else 1
+    )
     is_dense = problem.pattern.nnz >= least * math.prod(shape)
     if is_dense and suits_cublas(shape, 2 * problem.width, dtype):  # the choice also serves widths up to twice this
         yield Dense(dtype)

@@ -23,47 +23,54 @@ struct FillTilesArguments {
   T* filled;  // in C order, with rows of whole 16-byte words
   int64 first_row, first_column;
   int64 rows, columns;  // of `filled`, which has zeros beyond the matrix
-  int64 tiles, tiles_across;
+  int64 stretch, stretches, stretches_across;  // a stretch is the columns of some adjacent tiles
   int team, span;  // the threads, and the columns, of one row of a tile
 };
 
-// A block lays out a tile in shared memory, so that each element is written once, in a whole word.
+// Puts those of a thread's entries that lie in `span` columns into its row of the tile. Gives its next entry.
+template <class Matrix, class T>
+__device__ int64 lay_entries(const Matrix& matrix, int64 entry, int64 end, int step, int64 first_column, int span, T* row) {
+  constexpr int kInFlight = 4;
+  for (bool is_inside = true; is_inside && entry < end;) {
+    int64 columns[kInFlight];
+    T values[kInFlight];
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) {
+      const int64 at = min(entry + n * step, end - 1);
+      columns[n] = read_only(matrix.indices + at), values[n] = convert<T>(read_only(matrix.values + at));
+    }
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) {
+      is_inside = is_inside && entry < end && columns[n] - first_column < span;
+      if (is_inside) row[columns[n] - first_column] = values[n], entry += step;
+    }
+  }
+  return entry;
+}
+
+// A block lays out each tile of a stretch in shared memory, so that each element is written once, in a whole word.
 template <class Value, class Index, class Offset, class T>
 __global__ void __launch_bounds__(kBlock) fill_tiles(const __grid_constant__ FillTilesArguments<Value, Index, Offset, T> a) {
-  constexpr int kInWord = sizeof(uint4) / sizeof(T), kInFlight = 4;
+  constexpr int kInWord = sizeof(uint4) / sizeof(T);
   const int member = threadIdx.x % a.team, tile_row = threadIdx.x / a.team;
   T* const own = dynamic_shared_memory<T>() + tile_row * a.span;
   uint4* const words = reinterpret_cast<uint4*>(own);
-  for (int64 tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
-    const int64 down = a.tiles_across == 1 ? tile : tile / a.tiles_across;
-    const int64 row = down * (kBlock / a.team) + tile_row, left = (tile - down * a.tiles_across) * a.span;
-    const int64 stored_row = a.first_row + row, first_column = a.first_column + left;
-    const int span = int(min(int64(a.span), a.columns - left));
+  for (int64 number = blockIdx.x; number < a.stretches; number += gridDim.x) {
+    const int64 down = a.stretches_across == 1 ? number : number / a.stretches_across;
+    const int64 row = down * (kBlock / a.team) + tile_row, start = (number - down * a.stretches_across) * a.stretch;
+    const int64 stored_row = a.first_row + row;
     const bool has_entries = row < a.rows && stored_row < a.matrix.rows;
     const int64 end = has_entries ? a.matrix.indptr[stored_row + 1] : 0;
-    int64 entry = has_entries ? a.matrix.first_from(stored_row, first_column) + member : 0;
-
-    for (int word = member; word < span / kInWord; word += a.team) words[word] = {};
-    __syncthreads();
-    for (bool is_inside = true; is_inside && entry < end; entry += kInFlight * a.team) {
-      Index columns[kInFlight];
-      Value values[kInFlight];
-#pragma unroll
-      for (int n = 0; n < kInFlight; ++n) {
-        const int64 at = min(entry + n * a.team, end - 1);
-        columns[n] = read_only(a.matrix.indices + at);
-        values[n] = read_only(a.matrix.values + at);
-      }
-#pragma unroll
-      for (int n = 0; n < kInFlight; ++n) {
-        is_inside = entry + n * a.team < end && columns[n] - first_column < span;
-        if (is_inside) own[columns[n] - first_column] = convert<T>(values[n]);
-      }
+    int64 entry = has_entries ? a.matrix.first_from(stored_row, a.first_column + start) + member : 0;
+    for (int64 left = start; left < min(start + a.stretch, a.columns); left += a.span) {
+      const int span = int(min(int64(a.span), a.columns - left));
+      for (int word = member; word < span / kInWord; word += a.team) words[word] = {};
+      __syncthreads();
+      entry = lay_entries(a.matrix, entry, end, a.team, a.first_column + left, span, own);
+      __syncthreads();
+      uint4* const to = reinterpret_cast<uint4*>(a.filled + row * a.columns + left);
+      for (int word = member; row < a.rows && word < span / kInWord; word += a.team) to[word] = words[word];
     }
-    __syncthreads();
-    if (row >= a.rows) continue;
-    uint4* const to = reinterpret_cast<uint4*>(a.filled + row * a.columns + left);
-    for (int word = member; word < span / kInWord; word += a.team) to[word] = words[word];
   }
 }
 

@@ -14,8 +14,9 @@ from sparsegpu.structure.pattern import Pattern
 
 FILL_TILES, MEND = kernel_template(__file__, "fill_tiles"), kernel_template(__file__, "mend")
 
-TILE_BYTES = 8 << 10  # leaves shared memory for as many blocks as a multiprocessor can hold
-_MENDING_WARPS = 32  # on each multiprocessor. More would make the look at a finite result take longer.
+TILE_BYTES = 16 << 10  # leaves shared memory for as many blocks as a multiprocessor can hold
+_ENOUGH_BLOCKS = 4096  # a few for each that a GPU can hold
+_MENDING_WARPS = 8  # on each multiprocessor. More would make the look at a finite result take longer.
 _MOST_ROWS_EACH = 128  # bounds the time that one warp takes to mend
 
 
@@ -28,10 +29,13 @@ def _matrix(pattern: Pattern, values: View) -> dict[str, Any]:
 def _plan_fill(instance: Instance, rows: int, columns: int, itemsize: int) -> Launch:
     span = min(columns, TILE_BYTES // itemsize)
     team = max(WARP, power_of_two(BLOCK * span * itemsize / TILE_BYTES))
-    height, across = BLOCK // team, -(-columns // span)
-    tiles = -(-rows // height) * across
-    sizes = {"rows": rows, "columns": columns, "tiles": tiles, "tiles_across": across, "team": team, "span": span}
-    return Launch(instance, grid_for(tiles, 1), BLOCK, height * span * itemsize, False, **sizes)
+    height = BLOCK // team
+    downs, spans = -(-rows // height), -(-columns // span)
+    stretch = span * -(-spans // min(spans, -(-_ENOUGH_BLOCKS // downs)))  # each starts with a search
+    across = -(-columns // stretch)
+    sizes = {"rows": rows, "columns": columns, "team": team, "span": span, "stretch": stretch}
+    turns = {"stretches": downs * across, "stretches_across": across}
+    return Launch(instance, grid_for(downs * across, 1), BLOCK, height * span * itemsize, False, **sizes, **turns)
 
 
 def fill(

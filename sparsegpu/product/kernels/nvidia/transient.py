@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sparsegpu.product.kernels.interface import Direct, Operands, Problem
 from sparsegpu.product.kernels.nvidia.dense import Gemm, lead_for, suits_cublas
 from sparsegpu.product.kernels.nvidia.filling import fill
+from sparsegpu.product.kernels.product_types import WORKSPACE_SHARE
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import Shape, View, c_strides
 from sparsegpu.runtime.context import LaunchContext
@@ -78,6 +79,10 @@ def suits(problem: Problem) -> bool:
     """A caller whose workspace has a budget declines it with the algorithm "sparse"."""
     rows, columns = problem.pattern.shape
     if problem.pattern.nnz < _LEAST_DENSITY * rows * columns or problem.algorithm != "auto" or not is_possible(problem):
+        return False
+    # Column-major arrays would be copied whole anyway. Other products keep to a small share of their own bytes.
+    own = problem.pattern.nnz + (columns if problem.transposed else rows) * problem.width
+    if not (problem.reads_columns or problem.writes_columns or rows * columns <= WORKSPACE_SHARE * own):
         return False
     sparse, dense = costs(problem)
     return dense < sparse

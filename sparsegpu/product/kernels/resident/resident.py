@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sparsegpu.dense import integers
 from sparsegpu.product.kernels.gather.gather import Gather
 from sparsegpu.product.kernels.gather.plain import stores_in_place
 from sparsegpu.product.kernels.gather.settings import Variant
@@ -112,8 +113,7 @@ class ResidentTiles(Candidate):
         xp, order, ranks = problem.xp, None, None
         if self.columns_by != "number":
             order = problem.community_order if self.columns_by == "community" else _by_popularity(problem)[0]
-            ranks = xp.empty(len(order), INT32)
-            ranks[order] = xp.arange(len(order), dtype=INT32)
+            ranks = integers.inverse(order, xp)
         layout = lay_out(problem, self.shape, ranks, self.pieces)
         return Resident(problem, layout, self.shape, order) if layout else None
 

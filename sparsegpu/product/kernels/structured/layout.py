@@ -15,7 +15,7 @@ from sparsegpu.runtime.dtypes import INT32
 from sparsegpu.structure.pattern import Pattern
 
 BAND_ROWS, STEP_DEPTH, FRAGMENT = 16, 32, 256  # as in the kernels
-DEPTH_UNIT = 128  # which every stage divides
+STAGE_DEPTH = 128  # the most terms that the tensor cores add up, half of them zeros
 LEAST_SHARE = 0.25  # of the entries that must be in tiles, for the three further kernels to pay
 _MOST_DEPTH, _MOST_VALUES = 1 << 20, 3 << 29  # a row's partial sums stay few, and places fit in 32 bits
 
@@ -85,11 +85,11 @@ def best_part(problem: Problem, least_density: float) -> tuple[Part, int] | None
         _, uses, rows = _popular_columns(problem, shortest_row)
         padded_rows = rows + -rows % BAND_ROWS
         popular = int(np.count_nonzero(uses >= least_density * rows))
-        deepest = min(4 * popular + DEPTH_UNIT - 1, _MOST_DEPTH, 2 * _MOST_VALUES // padded_rows) // DEPTH_UNIT
+        deepest = min(4 * popular + STAGE_DEPTH - 1, _MOST_DEPTH, 2 * _MOST_VALUES // padded_rows) // STAGE_DEPTH
         if not deepest:
             continue
-        units = {*np.geomspace(1, deepest, 40).round().astype(int), min(deepest, -(-len(uses) // DEPTH_UNIT))}
-        for depth in sorted(DEPTH_UNIT * int(it) for it in units):
+        units = {*np.geomspace(1, deepest, 40).round().astype(int), min(deepest, -(-len(uses) // STAGE_DEPTH))}
+        for depth in sorted(STAGE_DEPTH * int(it) for it in units):
             held = rows * _entries_held(uses / rows, depth)
             if held >= LEAST_SHARE * pattern.nnz and (saved := held - least_density * padded_rows * depth) > most_saved:
                 best, most_saved = (Part(shortest_row, depth), rows), saved

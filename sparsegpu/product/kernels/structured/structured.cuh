@@ -8,6 +8,7 @@
 #include "runtime/jit/warpgroup.cuh"
 
 constexpr int kBandRows = 16;
+constexpr int kStagesAhead = 2;  // by which L2 is asked for the values
 
 template <class Tile_,
           int kWarps_,           // whole warpgroups; some multiply while the others load and add
@@ -28,7 +29,6 @@ struct StructuredArguments {
   float* partials;  // [row][part][column]
   int* is_spoiled;  // is set if any of them is not finite
   int bands, stages, parts, part_stages, slabs;
-  int stages_ahead;  // by which L2 is asked for the values
 };
 
 // A warp's values for one stage.
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kResidentBlocks)
   Fragments<Tile> fragments;
 #pragma unroll
   for (int piece = 0; piece < Tile::kPieces; ++piece) fragments.load(a, own, piece);
-  for (int stage = 1; stage < min(a.stages_ahead, stages); ++stage) fragments.prefetch(a, own + stage);
+  for (int stage = 1; stage < min(kStagesAhead, stages); ++stage) fragments.prefetch(a, own + stage);
   auto& ring = *dynamic_shared_memory<Ring<Shape>>();
   if (threadIdx.x < Shape::kBuffers) ring.filled[threadIdx.x].expect(1), ring.emptied[threadIdx.x].expect(Shape::kWarps);
   __syncthreads();
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kResidentBlocks)
     const int buffer = stage % Shape::kBuffers, coming = stage + Shape::kBuffers - Shape::kLag;
     const int64 next = own + min(stage + 1, stages - 1);
     if (warp == 0 && coming < stages) ring.fill(source, coming);
-    if (a.stages_ahead && stage + a.stages_ahead < stages) fragments.prefetch(a, own + stage + a.stages_ahead);
+    if (stage + kStagesAhead < stages) fragments.prefetch(a, own + stage + kStagesAhead);
     ring.filled[buffer].wait_for(stage / Shape::kBuffers);
     const Tile& tile = ring.tiles[buffer];
     float scale = 1;

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from sparsegpu.dense.elementwise.copy import copy, copy_to
 from sparsegpu.product.kernels.gather.gather import Gather
-from sparsegpu.product.kernels.gather.plain import described, stores_in_place
-from sparsegpu.product.kernels.gather.settings import PLAIN, Variant
+from sparsegpu.product.kernels.gather.plain import stores_in_place
+from sparsegpu.product.kernels.gather.settings import Variant
 from sparsegpu.product.kernels.interface import Candidate, Format, Launcher, Operands, Problem
 from sparsegpu.product.kernels.nvidia.repair import Repairing, repair
 from sparsegpu.product.kernels.padding import with_padding
 from sparsegpu.product.kernels.structured.layout import (
     BAND_ROWS,
+    STAGE_DEPTH,
     STEP_DEPTH,
     Part,
     StructuredLayout,
@@ -44,9 +45,14 @@ SPLIT_VALUES, SPLIT_OPERAND = kernel_template(__file__, "split_values"), kernel_
 
 FEWEST_ENTRIES, NARROWEST = 1 << 18, 9  # below these, the three further kernels cost more than tensor cores save
 _HOPPER = 90
-STAGES_AHEAD = 2
 _MOST_STAGES = 256  # of a part, which bounds the rounding error of its totals
 _BLOCK_COST = 3  # of starting and ending, in stages
+# The warps, buffers and resident blocks, by the size of a number and the columns of a slab.
+_BLOCKS = {
+    2: {16: (8, 4, 4), 32: (8, 4, 3), 64: (8, 4, 2), 128: (12, 4, 1)},
+    4: {16: (8, 4, 2), 32: (16, 4, 1), 64: (12, 4, 1), 128: (8, 3, 1)},
+}
+_CARRYING = Variant(carries=True)
 
 
 class StructuredShape(NamedTuple):
@@ -54,18 +60,17 @@ class StructuredShape(NamedTuple):
 
     number: DType
     columns: int  # of a slab
-    steps: int  # of a stage
     warps: int
     buffers: int
     resident_blocks: int
 
     @property
     def tile(self) -> str:
-        return template("OperandTile", self.number, self.columns, self.steps)
+        return template("OperandTile", self.number, self.columns, STAGE_DEPTH // STEP_DEPTH)
 
     @property
     def tile_bytes(self) -> int:
-        return self.steps * STEP_DEPTH * self.columns * self.number.itemsize + 128
+        return STAGE_DEPTH * self.columns * self.number.itemsize + 128
 
     def __str__(self) -> str:
         return template("StructuredShape", self.tile, self.warps, self.buffers, self.resident_blocks)
@@ -76,12 +81,9 @@ class Structured(Format):
 
     is_sparse, likes_padding = False, True
 
-    def __init__(
-        self, pattern: Pattern, layout: StructuredLayout, shape: StructuredShape, parts: int, rest_variant: Variant
-    ) -> None:
+    def __init__(self, pattern: Pattern, layout: StructuredLayout, shape: StructuredShape, parts: int) -> None:
         super().__init__(pattern)
         self.layout, self.shape, self.parts = layout, shape, parts
-        self.rest_variant = rest_variant._replace(carries=True)
         self.first_partials = layout.ranks * parts
         self.scales_start = layout.in_fragments
         self.rest_start = self.scales_start + layout.bands * BAND_ROWS * FLOAT32.itemsize // shape.number.itemsize
@@ -104,7 +106,7 @@ class Structured(Format):
         return packed
 
     def takes_columns(self, problem: Problem, array: View, is_result: bool) -> bool:
-        return is_result and stores_in_place(problem, self.layout.rest.lengths, self.rest_variant, array)
+        return is_result and stores_in_place(problem, self.layout.rest.lengths, _CARRYING, array)
 
     def bind(self, context: LaunchContext, value_type: DType, dense: View, out: View) -> Launcher:
         return with_padding(self.layout.rest.lengths, dense, lambda dense: _Tiles(context, self, dense, out))
@@ -113,7 +115,7 @@ class Structured(Format):
 class _Tiles(Repairing):
     def __init__(self, context: LaunchContext, built: Structured, dense: View, out: View) -> None:
         layout, shape, self._number = built.layout, built.shape, built.shape.number
-        stages, slabs = len(layout.dense_order) // (shape.steps * STEP_DEPTH), -(-dense.shape[1] // shape.columns)
+        stages, slabs = len(layout.dense_order) // STAGE_DEPTH, -(-dense.shape[1] // shape.columns)
         self._tile_bytes, pitch = slabs * stages * shape.tile_bytes, slabs * shape.columns
         self._partial_bytes = layout.bands * BAND_ROWS * built.parts * pitch * FLOAT32.itemsize
         self._scales, self._rest = built.scales_start, slice(built.rest_start, built.rest_start + layout.rest.nnz)
@@ -132,11 +134,10 @@ class _Tiles(Repairing):
             parts=built.parts,
             part_stages=-(-stages // built.parts),
             slabs=slabs,
-            stages_ahead=STAGES_AHEAD,
         )
         compile_ahead(context.device, self._split.instance, self._multiply.instance)
         wide = replace(out, pointer=0, strides=c_strides(out.shape, FLOAT32.itemsize), dtype=FLOAT32)
-        carrying = built.rest_variant, None, (built.first_partials.data.ptr, pitch)
+        carrying = _CARRYING, None, (built.first_partials.data.ptr, pitch)
         self._gathers = {
             it.layout: Gather(context, layout.rest, self._number, dense, it, *carrying) for it in (out, wide)
         }
@@ -164,30 +165,24 @@ class StructuredTiles(Candidate):
     part: Part
     shape: StructuredShape
     parts: int  # of the depth
-    rest_variant: Variant = PLAIN
 
     def __str__(self) -> str:
         rows = f"rows from {self.part.shortest_row} entries" if self.part.shortest_row else "all rows"
-        block = f"{self.shape.warps} warps x {self.shape.steps} steps"
-        return f"2:4 tiles, {rows}, {self.part.depth} deep in {self.parts} parts, {block}{described(self.rest_variant)}"
+        return f"2:4 tiles, {rows}, {self.part.depth} deep in {self.parts} parts"
 
     def build(self, problem: Problem) -> Format:
         layout = problem.remembered(self.part, lambda: lay_out(problem, self.part))
-        return Structured(problem.pattern, layout, self.shape, self.parts, self.rest_variant)
+        return Structured(problem.pattern, layout, self.shape, self.parts)
 
 
-def shapes(number: DType, width: int) -> list[StructuredShape]:
+def shape_for(number: DType, width: int) -> StructuredShape:
     columns = min(max(power_of_two(width), 16), 128)
-    if number == FLOAT32:
-        choices = {16: [(4, 8, 4, 2)], 32: [(4, 16, 4, 1)], 64: [(4, 12, 4, 1)], 128: [(4, 8, 3, 1)]}
-    else:
-        choices = {16: [(4, 8, 4, 4)], 32: [(4, 8, 4, 3)], 64: [(4, 8, 4, 2)], 128: [(4, 12, 4, 1)]}
-    return [StructuredShape(number, columns, *choice) for choice in choices[columns]]
+    return StructuredShape(number, columns, *_BLOCKS[number.itemsize][columns])
 
 
 def parts_of_depth(problem: Problem, shape: StructuredShape, rows: int, depth: int) -> int:
     """The count with which the last wave of blocks ends soonest. No part is empty."""
-    stages, at_once = depth // (shape.steps * STEP_DEPTH), problem.hardware.multiprocessors * shape.resident_blocks
+    stages, at_once = depth // STAGE_DEPTH, problem.hardware.multiprocessors * shape.resident_blocks
     blocks = -(-rows // (shape.warps * BAND_ROWS)) * -(-problem.width // shape.columns)
     lengths = range(min(stages, _MOST_STAGES), -(-stages // _MOST_STAGES) - 1, -1)
     length = min(lengths, key=lambda it: math.ceil(blocks * -(-stages // it) / at_once) * (it + _BLOCK_COST))
@@ -210,8 +205,7 @@ def candidates(problem: Problem) -> Iterator[StructuredTiles]:
     is_large = problem.pattern.nnz >= FEWEST_ENTRIES and problem.width >= NARROWEST
     if not (can_multiply(problem) and is_large):
         return
-    choices = shapes(number, problem.width)
-    least = _least_density(number, choices[0].columns)
-    for part, rows in dict.fromkeys(filter(None, [best_part(problem, least * it) for it in (1, 2)])):
-        for shape in choices:
-            yield StructuredTiles(part, shape, parts_of_depth(problem, shape, rows, part.depth))
+    shape = shape_for(number, problem.width)
+    if found := best_part(problem, _least_density(number, shape.columns)):
+        part, rows = found
+        yield StructuredTiles(part, shape, parts_of_depth(problem, shape, rows, part.depth))

@@ -18,11 +18,11 @@ template <class Types_,
           bool kIsWhole_,   // whether they are aligned, and all or none of them are within the width
           int kBatch_,      // steps whose loads are in flight together
           bool kIsStaged_,  // whether any window has over kStageSteps
-          bool kByProduct_, int kThreads_, int kBlocks_>  // see `Tiling` in windows.py
+          int kThreads_, int kBlocks_>  // see `Tiling` in windows.py
 struct WindowShape {
   using Types = Types_;
   static constexpr int kVector = kVector_, kBatch = kBatch_, kThreads = kThreads_, kBlocks = kBlocks_;
-  static constexpr bool kIsWhole = kIsWhole_, kIsStaged = kIsStaged_, kByProduct = kByProduct_;
+  static constexpr bool kIsWhole = kIsWhole_, kIsStaged = kIsStaged_;
   static constexpr int kWords = kVector / 2;
   static constexpr int kRun = kVector == 8 ? 8 : 2 * kVector;  // adjacent results of a lane
   static_assert(kVector == 2 || kVector == 4 || kVector == 8, "a lane loads whole words, and at most 16 bytes");
@@ -44,7 +44,7 @@ struct WindowArguments {
   int64 out_row_stride, out_column_stride;
   int windows, slabs;
   int turns, skipped;  // windows that a warp takes of each run, and that lie between a block's runs
-  int out_is_packed, prefetches;
+  int out_is_packed;
   Scalars scalars;
 };
 
@@ -134,35 +134,15 @@ __device__ DenseWords<Shape> load_dense(const char* address, int count) {
   }
 }
 
-// The float16 identity tile. Passing it through a shuffle keeps the compiler from rebuilding it for each step.
-__device__ inline unsigned identity_tile(int lane) {
-  constexpr unsigned kOne = 0x3c00;
-  const int row = lane / 4;
-  return from_lane<kWarp>(row / 2 == lane % 4 ? kOne << row % 2 * 16 : 0, lane);
-}
-
-// A product with the identity spares L1's data path. It keeps the bits of every finite float16, and so of the bfloat16
-// that has those bits. Any others stay as they are or become NaN in both types, and then the results are redone.
-template <bool kByProduct>
-__device__ uint2 transposed_tiles(uint2 tiles, unsigned identity) {
-  if constexpr (kByProduct) {
-    return product_of_halves({identity, 0, 0, identity}, tiles);
-  } else {
-    return {transposed_tile(tiles.x), transposed_tile(tiles.y)};
-  }
-}
-
 template <class Shape>
-__device__ void multiply_step(WindowSums<Shape>& sums, LaneValues values, const DenseWords<Shape> (&dense)[kLaneRows],
-                              unsigned identity) {
+__device__ void multiply_step(WindowSums<Shape>& sums, LaneValues values, const DenseWords<Shape> (&dense)[kLaneRows]) {
 #pragma unroll
   for (int pair = 0; pair < 2; ++pair) {
     const unsigned both = values.at[pair];
     const uint4 spread = {both & 0xffffu, both << 16, both >> 16, both & 0xffff0000u};
 #pragma unroll
     for (int word = 0; word < Shape::kWords; ++word) {
-      const uint2 loaded = {dense[2 * pair].at[word], dense[2 * pair + 1].at[word]};
-      const uint2 tiles = transposed_tiles<Shape::kByProduct>(loaded, identity);
+      const uint2 tiles = {transposed_tile(dense[2 * pair].at[word]), transposed_tile(dense[2 * pair + 1].at[word])};
       multiply_tiles<typename Shape::Types::Value>(sums.at[0][word], sums.at[1][word], spread, tiles);
     }
   }
@@ -234,7 +214,6 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
   if (column >= a.width) column = slab;
   const int count = min(a.width - column, Extent(Shape::kVector));
   const char* own_dense = in_registers(a.dense + column * sizeof(typename Shape::Types::Operand));
-  const unsigned identity = identity_tile(lane);
 
   // Steps are fetched two windows ahead, and columns one batch ahead, so that a batch waits for memory only once.
   WindowTurns<Shape> turns(a);
@@ -244,10 +223,8 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
 
   while (steps.window < a.windows) {
     const Steps later = turns.take(a);
-    if (a.prefetches) {
-      prefetch_steps<kStepValues>(a.values, next, lane);
-      prefetch_steps<kStepColumns>(a.pattern.columns, next, lane);
-    }
+    prefetch_steps<kStepValues>(a.values, next, lane);
+    prefetch_steps<kStepColumns>(a.pattern.columns, next, lane);
     __syncwarp();
     WindowSums<Shape> sums, earlier;
     int staged = 0;
@@ -269,7 +246,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
       load_columns(columns, a.pattern.columns, left > kBatch ? steps : next, lane);
 #pragma unroll
       for (int at = 0; at < kBatch; ++at) {
-        if (at < left) multiply_step(sums, values[at], dense[at], identity);
+        if (at < left) multiply_step(sums, values[at], dense[at]);
       }
       if (Shape::kIsStaged && ++staged == kStageSteps / kBatch) staged = 0, earlier.take(sums);
     } while (steps.first < steps.end);

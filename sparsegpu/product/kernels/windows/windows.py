@@ -16,6 +16,7 @@ from sparsegpu.structure.pattern import Pattern, index_type
 
 FIRST_ARCHITECTURE = 80
 LEAST_SHARING = 1.7  # entries to a listed column; with fewer, the tiles take over twice the bytes of CSR
+TURNS = 2  # the most windows that a warp takes of a run
 _STAGE_STEPS, _ROW_LANES = 16, 8  # as in windows.cuh
 MULTIPLY_WINDOWS = kernel_template(__file__, "multiply_windows")
 
@@ -25,16 +26,13 @@ class Tiling(NamedTuple):
     batch: int  # steps whose loads are in flight together
     threads: int
     blocks: int  # on each multiprocessor
-    turns: int = 8  # the most windows that a warp takes of a run
-    by_product: bool = True  # whether tiles are transposed on the tensor cores
-    prefetches: bool = True
 
 
 # For each vector, the settings that are raced.
 TILINGS = {
-    2: [Tiling(2, 4, 768, 1), Tiling(2, 2, 512, 2), Tiling(2, 4, 768, 1, by_product=False)],
-    4: [Tiling(4, 3, 768, 1), Tiling(4, 2, 512, 2), Tiling(4, 3, 768, 1, by_product=False)],
-    8: [Tiling(8, 2, 640, 1), Tiling(8, 3, 512, 1), Tiling(8, 2, 768, 1, by_product=False)],
+    2: [Tiling(2, 3, 256, 3), Tiling(2, 2, 512, 2)],
+    4: [Tiling(4, 3, 768, 1)],
+    8: [Tiling(8, 3, 512, 1), Tiling(8, 2, 768, 1)],
 }
 
 
@@ -50,14 +48,14 @@ class _WindowProduct(Launcher):
         self._types = product_types(value_type, dense.dtype, out.dtype, *pattern.index_types, extent)
         load = widest_load(width, dense.dtype.itemsize, self._types.sum.itemsize, dense.pointer, stride)
         vector = min(tiling.vector, _fitted_vector(width, load))
-        shape = vector, load >= vector, tiling.batch, built.layout.most_steps > _STAGE_STEPS, tiling.by_product
+        shape = vector, load >= vector, tiling.batch, built.layout.most_steps > _STAGE_STEPS
         instance = MULTIPLY_WINDOWS(template("WindowShape", self._types, *shape, tiling.threads, tiling.blocks))
         compile_ahead(context.device, instance)
 
         windows, slabs = len(built.layout.first_steps) - 1, -(-width // (_ROW_LANES * vector))
         block_turns = -(-windows // (warps := tiling.threads // WARP))
         teams = min(block_turns, max(1, context.device.hardware.multiprocessors * tiling.blocks // slabs))
-        runs = -(-block_turns // (teams * tiling.turns))  # of each team, which are then made even
+        runs = -(-block_turns // (teams * TURNS))  # of each team, which are then made even
         turns = -(-block_turns // (teams * runs))
         self._launch = Launch(
             instance,
@@ -73,7 +71,6 @@ class _WindowProduct(Launcher):
             turns=turns,
             skipped=(teams - 1) * turns * warps,
             out_is_packed=stores_whole_loads(out.layout, min(2 * vector, 8)),
-            prefetches=tiling.prefetches,
         )
 
     def run(self, context: LaunchContext, operands: Operands) -> None:
@@ -99,9 +96,8 @@ class Windows(Candidate):
     tiling: Tiling
 
     def __str__(self) -> str:
-        vector, batch, threads, blocks, turns, by_product, prefetches = self.tiling
-        name = f"windows, {_ROW_LANES * vector} columns x {batch} steps, {blocks} x {threads} threads, {turns} turns"
-        return name + ", transposed by moves" * (not by_product) + ", no prefetch" * (not prefetches)
+        vector, batch, threads, blocks = self.tiling
+        return f"windows, {_ROW_LANES * vector} columns x {batch} steps, {blocks} x {threads} threads"
 
     def build(self, problem: Problem) -> Format | None:
         compile_ahead(problem.pattern.device, FILL_WINDOWS(problem.value_type, *problem.pattern.index_types))

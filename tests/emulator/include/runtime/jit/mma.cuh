@@ -30,13 +30,6 @@ void multiply_tiles(float (&top)[2], float (&bottom)[2], uint4 a, uint2 b) {
   for (int at = 0; at < 2; ++at) add(top[at], upper, column + at), add(bottom[at], lower, column + at);
 }
 
-inline uint2 product_of_halves(uint4 a, uint2 b) {
-  float top[2] = {}, bottom[2] = {};
-  multiply_tiles<Half>(top, bottom, a, b);
-  const auto word = [](const float* pair) { return nearest_half(pair[0]) | unsigned(nearest_half(pair[1])) << 16; };
-  return {word(top), word(bottom)};
-}
-
 inline unsigned transposed_tile(unsigned tile) {
   const TilePair all(tile, 0);
   const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
