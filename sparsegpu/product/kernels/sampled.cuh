@@ -110,6 +110,7 @@ struct PickArguments {
 // Threads take turns over the band's entries.
 template <class Index, class Offset, class T, class Out>
 __global__ void pick_entries(const __grid_constant__ PickArguments<Index, Offset, T, Out> a) {
+  wait_for_last_kernel();
   const int64 end = a.structure.indptr[a.end_row];
   constexpr int kInFlight = 4;
   for (int64 first = a.structure.indptr[a.first_row] + grid_thread(); first < end; first += kInFlight * grid_stride()) {

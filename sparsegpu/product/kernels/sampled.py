@@ -157,7 +157,9 @@ def _from_whole_product(context: LaunchContext, pattern: Pattern, x: View, y: Vi
     x, y = (
         it if it.dtype == dtype and it.is_aligned() and it.is_compact() else packed(context, it, dtype) for it in (x, y)
     )
-    pick = Launch(PICK_ENTRIES(*pattern.index_types, kept, out.dtype), grid_for(pattern.nnz // bands, 4 * BLOCK))
+    pick = Launch(
+        PICK_ENTRIES(*pattern.index_types, kept, out.dtype), grid_for(pattern.nnz // bands, 4 * BLOCK), early=True
+    )
     for first in range(0, rows, height):
         band = x.sliced(slice(first, min(first + height, rows)))
         shape = band.shape[0], columns, depth

@@ -20,7 +20,7 @@ FIND_CHUNKS, MERGE_PATH, JOIN_CHUNKS = (
 )
 
 ITEMS = 8  # of the path, for each thread
-FEWEST_ENTRIES, LEAST_BYTES = 1 << 22, 1 << 22  # and of the operand; with less, L1 serves the gather well
+FEWEST_ENTRIES, LEAST_BYTES = 1 << 22, 1 << 21  # and of the operand; with less, L1 serves the gather well
 
 
 def _chunks(pattern: Pattern) -> int:

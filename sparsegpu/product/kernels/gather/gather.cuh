@@ -158,8 +158,9 @@ __device__ inline unsigned block_in_tier(const GatherArguments& a, int tier, uns
   return block % teams << (team_shift - kBlockShift) | block / teams;
 }
 
+// Returns false for a repair that finds nothing to do.
 template <class Types, class Shape>
-__device__ void gather_block(const GatherArguments& a, unsigned block) {
+__device__ bool gather_block(const GatherArguments& a, unsigned block) {
   using Offset = typename Types::Offset;
   int tier = Shape::kListed ? a.last_tier : 0;
   while (Shape::kListed && block < a.tiers[tier].first_block) --tier;
@@ -170,7 +171,7 @@ __device__ void gather_block(const GatherArguments& a, unsigned block) {
   ListedRow<Offset> run = {};
   if constexpr (Types::kRepairs) {
     const int64 row = Shape::kListed && has_row ? row_at<Offset, true>(a, place).row : place;
-    if (!needs_repair<Types, Shape>(a, has_row, row)) return;
+    if (!needs_repair<Types, Shape>(a, has_row, row)) return false;
   }
   if (has_row) run = row_at<Offset, Shape::kListed>(a, place);
   const bool is_empty = run.length == 0;
@@ -188,13 +189,17 @@ __device__ void gather_block(const GatherArguments& a, unsigned block) {
     add_carried(sums, a, run.row, 1 << min(team_shift, kBlockShift));
   }
   const bool leads = reduce_team(sums, team_shift);
-  if constexpr (Shape::kStoresColumns) return store_columns(a, sums, leads, team_shift);
-  if (!leads || !has_row) return;
-  if (team_shift <= kBlockShift) return store(a, sums, run.row, is_empty);
+  if constexpr (Shape::kStoresColumns) {
+    store_columns(a, sums, leads, team_shift);
+  } else if (leads && has_row && team_shift <= kBlockShift) {
+    store(a, sums, run.row, is_empty);
+  } else if (leads && has_row) {
 #pragma unroll
-  for (int j = 0; j < Shape::kParts; ++j) {
-    if (auto* target = partial<Types, Shape>(a, block, j)) *target = sums.part[j];
+    for (int j = 0; j < Shape::kParts; ++j) {
+      if (auto* target = partial<Types, Shape>(a, block, j)) *target = sums.part[j];
+    }
   }
+  return true;
 }
 
 template <class Types, class Shape>
@@ -205,7 +210,7 @@ __global__ void __launch_bounds__(kBlock, Shape::kResidentBlocks) gather(const _
     if (a.is_spoiled && !*a.is_spoiled) return;
 #pragma unroll 1
     for (unsigned block = blockIdx.x; block < a.blocks; block += gridDim.x) {
-      gather_block<Types, Shape>(a, block);
+      if (!gather_block<Types, Shape>(a, block) && a.spoils_columns) return;
       __syncwarp();
     }
   } else {

@@ -25,7 +25,6 @@ from sparsegpu.structure.row_lengths import FIRST_BUCKET, LENGTH_BUCKETS, bucket
 # Rows up to this many buckets above the mean count as mean. Each further part of the list would sweep
 # through all the communities again.
 SPREAD = 3
-SCALES = (1,)
 
 
 def listed_in_order(pattern: Pattern, order: Any, spread: int = SPREAD) -> RowOrder:
@@ -111,4 +110,4 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
             yield Renumbered(Variant(choice))
         yield Renumbered(Variant(warp_scale=0.25))
         if problem.width * problem.operand_type.itemsize <= SECTOR:
-            yield from (Relabelled(Variant(warp_scale=scale)) for scale in SCALES)
+            yield from (Relabelled(Variant(warp_scale=scale)) for scale in (1, 2))

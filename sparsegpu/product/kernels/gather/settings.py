@@ -7,7 +7,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from sparsegpu.product.kernels.gather.reductions import SUM, Reduction
+from sparsegpu.product.kernels.gather.reductions import REPAIR, SUM, Reduction
 from sparsegpu.product.kernels.product_types import FEWEST_STEPS, LINE, SECTOR
 from sparsegpu.runtime.arrays import Layout
 from sparsegpu.runtime.devices import Hardware
@@ -16,6 +16,7 @@ from sparsegpu.structure.row_lengths import FIRST_BUCKET, LENGTH_BUCKETS, RowLen
 
 SHORT_ROW = 8  # below this, finding a row costs more than summing it, so a warp should hold many
 LONG_ROW = 32  # from this, fetching each entry once for a wide slab pays
+SWEPT_ROW = 2048  # from this, a row's partial sums are small beside its entries
 MUCH_REUSE = 30  # entries to a column, from which it matters that the slab in use stays in L2
 MOST_STEPS = 512  # bounds the rounding error of one lane's running sum
 STRETCH_BYTES, STRETCH_STEPS = 128 << 10, 32  # of dense rows that L1 holds, and the steps that repay a block for them
@@ -35,7 +36,7 @@ class Variant(NamedTuple):
     reduction: Reduction = SUM
     one_value: bool = False  # whether the first value stands for all
     short_columns: bool = False
-    is_flagged: bool = False  # whether a repair is told if there is anything to do
+    clue: str = ""  # by which a repair sees at once that there is nothing to do: a "flag", or any "row" of the result
 
 
 PLAIN = Variant()
@@ -89,7 +90,7 @@ def choose_shape(problem: GatherProblem) -> GatherShape:
     lanes, loads = min(lanes, in_row), min(loads, max(1, in_row // lanes))
     widens = problem.operand_bytes < problem.sum_bytes
     depth = 2 if loads > 1 and (widens or lengths.mean < SHORT_ROW or loads * variant.rows > 2) else 4
-    is_plain = variant.rows == 1 and variant.reduction == SUM and not problem.strided
+    is_plain = variant.rows == 1 and variant.reduction in (SUM, REPAIR) and not problem.strided
     if is_plain and (lanes, loads) == (LINE, 1) and lengths.mean >= LONG_ROW and not widens:
         depth = 8
     ahead = problem.sum_bytes <= 4 if lanes == 1 else is_plain and loads > 1 and lengths.mean >= SHORT_ROW
@@ -103,6 +104,14 @@ def choose_shape(problem: GatherProblem) -> GatherShape:
     )
 
 
+def _is_swept(problem: GatherProblem) -> bool:
+    """Whether rows are so long, and the operand so large, that all should pass over it together, stretch by stretch."""
+    row_bytes = problem.width * problem.sum_bytes  # each block leaves a row of sums in workspace
+    is_large = problem.dense_rows * problem.width * problem.operand_bytes > problem.hardware.l2_bytes / 2
+    is_long = problem.lengths.mean >= SWEPT_ROW and problem.lengths.nnz > MUCH_REUSE * problem.dense_rows
+    return is_large and is_long and 32 * LINE < row_bytes <= 64 * LINE
+
+
 def _lanes_and_loads(problem: GatherProblem, irregular: bool) -> tuple[int, int]:
     lengths, load_bytes = problem.lengths, problem.vector * problem.operand_bytes
     loads_in_row = power_of_two(problem.width / problem.vector)
@@ -112,6 +121,8 @@ def _lanes_and_loads(problem: GatherProblem, irregular: bool) -> tuple[int, int]
         return (LINE // 2, 2) if lengths.mean < SHORT_ROW else (LINE, 1)
     if load_bytes < 16:  # narrow loads need more lanes to cover a line
         return min(WARP, loads_in_row // 2), 2
+    if _is_swept(problem) and loads_in_row >= 4 * LINE:
+        return 2 * LINE, 2
     l2_share = problem.dense_rows * 2 * LINE * load_bytes / problem.hardware.l2_bytes  # of a two-line slab
     if irregular and l2_share > 0.4 and lengths.nnz > MUCH_REUSE * problem.dense_rows:
         return 2 * LINE, 1  # loads will miss L2, and memory serves two lines best as one request
@@ -164,7 +175,9 @@ def choose_tiers(problem: GatherProblem, shape: GatherShape) -> list[Tier]:
     lengths, lanes = problem.lengths, shape.column_lanes
     # A lane's longest run must end well before the whole product does, so it grows slower than the work.
     work = lengths.nnz * lanes / problem.hardware.threads
-    block_steps = min(MOST_STEPS, max(FEWEST_STEPS, power_of_two(3 * work**0.85)))
+    block_steps = min(
+        STRETCH_STEPS if _is_swept(problem) else MOST_STEPS, max(FEWEST_STEPS, power_of_two(3 * work**0.85))
+    )
     block_steps = min(MOST_STEPS, power_of_two(block_steps * problem.variant.block_scale))
     # Inside a warp, meeting is cheap and more lanes fetch entries in longer stretches.
     warp_steps = min(block_steps, min(lanes, LINE) * (4 if shape.listed else 16) * problem.variant.warp_scale)

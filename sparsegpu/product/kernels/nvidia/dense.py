@@ -7,7 +7,7 @@ from typing import Any
 
 from sparsegpu.dense.contraction.blas import MOST_LEAD_BYTES, gemm, gemm_with_bias, leading_dimension
 from sparsegpu.dense.elementwise.copy import copy, packed, ready
-from sparsegpu.product.kernels.interface import Candidate, Format, Launcher, Operands, Problem
+from sparsegpu.product.kernels.interface import Candidate, Format, Operands, Problem
 from sparsegpu.product.kernels.nvidia.filling import fill, mend, mending_kernel
 from sparsegpu.product.kernels.nvidia.repair import Repairing, repair
 from sparsegpu.runtime import dtypes
@@ -60,10 +60,10 @@ def _scratch(context: LaunchContext, shape: Shape, dtype: DType, is_column_major
     return context.scratch(shape[::-1], dtype).T if is_column_major else context.scratch(shape, dtype)
 
 
-class Gemm(Launcher):
+class Gemm(Repairing):
     """It takes operands and results of any layout, and leaves those in C or F order where they lie."""
 
-    adds_bias = True
+    adds_bias, clue = True, "row"
 
     def stored_values(self, operands: Operands) -> View:
         """In CSR's order."""
@@ -113,7 +113,7 @@ class Gemm(Launcher):
         if transposed or bias or reads_columns or writes_columns:
             mend(context, made, transposed)
         else:  # the gather is the quicker at a repair, where it can serve
-            repair(context, made)
+            repair(context, made, self.clue)
         if target is not matrix:
             copy(context, result if matrix else _stacked(result, out.shape), matrix or out, operands.beta)
 
@@ -130,7 +130,7 @@ def _stacked(matrix: View, shape: Shape) -> View:
     return matrix.restrided(shape, (matrix.strides[0], *steps))
 
 
-class _KeptGemm(Gemm, Repairing):
+class _KeptGemm(Gemm):
     def stored_values(self, operands: Operands) -> View:
         return operands.values.sliced(slice(operands.values.size - operands.pattern.nnz, operands.values.size))
 

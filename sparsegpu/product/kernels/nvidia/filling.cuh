@@ -55,6 +55,7 @@ __global__ void __launch_bounds__(kBlock) fill_tiles(const __grid_constant__ Fil
   const int member = threadIdx.x % a.team, tile_row = threadIdx.x / a.team;
   T* const own = dynamic_shared_memory<T>() + tile_row * a.span;
   uint4* const words = reinterpret_cast<uint4*>(own);
+  wait_for_last_kernel();
   for (int64 number = blockIdx.x; number < a.stretches; number += gridDim.x) {
     const int64 down = a.stretches_across == 1 ? number : number / a.stretches_across;
     const int64 row = down * (kBlock / a.team) + tile_row, start = (number - down * a.stretches_across) * a.stretch;
@@ -133,8 +134,8 @@ __device__ Sum sum_of_stored_terms(const Arguments& a, int64 row, const T* dense
 // those of its elements again that are not finite.
 template <class Value, class Index, class Offset, class T, class Sum, class Out>
 __global__ void __launch_bounds__(kBlock) mend(const __grid_constant__ MendArguments<Value, Index, Offset, T, Out> a) {
-  const int64 across = (a.width + kWarp - 1) / kWarp, warp = grid_thread() / kWarp;
-  const int64 first = warp / across * a.rows_each, column = warp % across * kWarp + threadIdx.x % kWarp;
+  const unsigned across = (a.width + kWarp - 1) / kWarp, warp = grid_thread() / kWarp;
+  const int64 first = warp / across * a.rows_each, column = int64(warp % across) * kWarp + threadIdx.x % kWarp;
   const T* const dense_column = a.dense + min(column, a.width - 1) * a.dense_column_step;
   wait_for_last_kernel();
   for (int64 row = first; row < min(first + a.rows_each, a.rows); ++row) {

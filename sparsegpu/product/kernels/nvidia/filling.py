@@ -35,7 +35,7 @@ def _plan_fill(instance: Instance, rows: int, columns: int, itemsize: int) -> La
     across = -(-columns // stretch)
     sizes = {"rows": rows, "columns": columns, "team": team, "span": span, "stretch": stretch}
     turns = {"stretches": downs * across, "stretches_across": across}
-    return Launch(instance, grid_for(downs * across, 1), BLOCK, height * span * itemsize, False, **sizes, **turns)
+    return Launch(instance, grid_for(downs * across, 1), BLOCK, height * span * itemsize, True, **sizes, **turns)
 
 
 def fill(

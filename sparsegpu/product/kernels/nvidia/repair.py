@@ -7,20 +7,25 @@ from sparsegpu.product.kernels.interface import Launcher, Operands
 from sparsegpu.runtime.context import LaunchContext
 
 
-def _gather(context: LaunchContext, operands: Operands, is_flagged: bool) -> Gather:
-    """It seldom finds anything, so if the rows allow, it does without their list, which would delay its search."""
-    variant = Variant(listed=operands.pattern.lengths.needs_a_list, reduction=REPAIR, is_flagged=is_flagged)
+def _gather(context: LaunchContext, operands: Operands, clue: str) -> Gather:
+    """It seldom finds anything, so if the rows allow, it does without their list, which would delay its search.
+
+    With a clue its blocks are few and loop, so short runs cost no search, and even out the rows.
+    """
+    variant = Variant(None, operands.pattern.lengths.needs_a_list, 1, 0.25 if clue else 1, reduction=REPAIR, clue=clue)
     return Gather(context, operands.pattern, operands.values.dtype, *operands.matrices(), variant)
 
 
-def repair(context: LaunchContext, operands: Operands, is_spoiled: int = 0) -> None:
+def repair(context: LaunchContext, operands: Operands, clue: str = "", is_spoiled: int = 0) -> None:
     """`out` holds `alpha * S @ dense`. The gather makes those of its elements again that are not finite.
 
-    `is_spoiled` may be the address of an int that is 0 if there are none.
+    The `clue` "flag" is an int at the address `is_spoiled`. "row" is for a matrix that was filled with its zeros.
     """
-    _gather(context, operands, bool(is_spoiled)).run(context, operands, is_spoiled=is_spoiled)
+    _gather(context, operands, clue).run(context, operands, is_spoiled=is_spoiled)
 
 
 class Repairing(Launcher):
+    clue = ""
+
     def compile_ahead(self, context: LaunchContext, operands: Operands) -> None:
-        _gather(context, operands, False)
+        _gather(context, operands, self.clue)

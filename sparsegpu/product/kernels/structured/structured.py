@@ -113,6 +113,8 @@ class Structured(Format):
 
 
 class _Tiles(Repairing):
+    clue = "flag"
+
     def __init__(self, context: LaunchContext, built: Structured, dense: View, out: View) -> None:
         layout, shape, self._number = built.layout, built.shape, built.shape.number
         stages, slabs = len(layout.dense_order) // STAGE_DEPTH, -(-dense.shape[1] // shape.columns)
@@ -155,7 +157,9 @@ class _Tiles(Repairing):
         target = out if is_direct else context.scratch(out.shape, FLOAT32)
         alone = replace(operands, dense=dense, out=target, beta=0)
         self._gathers[target.layout].run(context, replace(alone, values=values.sliced(self._rest)), partials)
-        repair(context, replace(alone, values=values.sliced(slice(self._rest.stop, values.size))), is_spoiled)
+        repair(
+            context, replace(alone, values=values.sliced(slice(self._rest.stop, values.size))), self.clue, is_spoiled
+        )
         if not is_direct:
             copy(context, target, out, operands.beta)
 
