@@ -8,6 +8,7 @@ CuPy's pool is off, so that each array is an allocation of its own and an overru
 import concurrent.futures
 import subprocess
 import sys
+from unittest import mock
 
 from every_kernel import by_cusparse, run_our_own
 
@@ -25,7 +26,7 @@ def exercise(tool):
 
     # cuBLAS's kernel for padded 16-bit operands crashes racecheck by itself, and initcheck misses its writes.
     if tool != "memcheck":
-        dense._padded = lambda extent, dtype: extent
+        mock.patch.object(dense, "padded", lambda extent, dtype: extent).start()
     cupy.cuda.set_allocator(None)
     by_cusparse()
     print(f"{len(run_our_own())} kernels ran")
