@@ -5,15 +5,13 @@ from unittest import mock
 
 import numpy as np
 import scipy.sparse
-from forcing import CANDIDATES, forcing
+from forcing import CANDIDATES, choosing, forcing
 from support import ROOT, assert_product, assert_same, put, random_dense, with_row_lengths
 
 import sparsegpu as sg
 from sparsegpu import cusparse
 from sparsegpu.product.dispatch import multiply
 from sparsegpu.product.kernels import sampled
-from sparsegpu.product.kernels.direct import column_major
-from sparsegpu.product.kernels.nvidia import transient
 from sparsegpu.runtime.arrays.library import view_of
 from sparsegpu.runtime.jit.kernels import Launch
 from sparsegpu.structure.transposition import transposition
@@ -37,7 +35,7 @@ def formats(names=tuple(name for name in CANDIDATES if name != "cuSPARSE"), algo
         s = scipy.sparse.csr_array((S.data.astype(dtype).astype("float32"), S.indices, S.indptr), S.shape)
         matrix = sg.CSRArray(s, dtype=dtype)
         both_directions(matrix, s, width, algorithm=algorithm)
-        with mock.patch.multiple(transient, suits=lambda problem: True, BAND_BYTES=700_000):
+        with choosing("transient"):
             both_directions(sg.CSRArray(s, dtype=dtype), s, width)
         rows = [6, *[1, 0, 2, 8] * 70, -1]  # a minibatch
         both_directions(matrix[rows], s[rows], width, algorithm=algorithm)
@@ -51,13 +49,15 @@ def formats(names=tuple(name for name in CANDIDATES if name != "cuSPARSE"), algo
 
 def columns():
     short = with_row_lengths([0, 1, 5, 2] * 67, 131)
-    with mock.patch.multiple(column_major, FEWEST_ELEMENTS=0, MOST_LINES=np.inf):
+    with choosing("column-major"):
         both_directions(sg.CSRArray(short), short, 11)
 
 
 def layouts():
     alike = with_row_lengths([5, 0, 7, 6] * 525 + [3], 90)
     both_directions(sg.CSRArray(alike).T, alike.T, 35)  # turned in shared memory
+    with choosing("padded"):
+        both_directions(sg.CSRArray(S), S, 17)
 
 
 def a_race():

@@ -8,11 +8,11 @@ import numpy as np
 from support import put
 
 from sparsegpu.dense.integers import wrapped
-from sparsegpu.product.kernels import interface
-from sparsegpu.product.kernels.direct import merge_path
+from sparsegpu.product.kernels import interface, padding
+from sparsegpu.product.kernels.direct import column_major, merge_path
 from sparsegpu.product.kernels.gather import grouped, plain, renumbered, short
 from sparsegpu.product.kernels.gather.settings import Variant
-from sparsegpu.product.kernels.nvidia import cusparse, dense
+from sparsegpu.product.kernels.nvidia import cusparse, dense, transient
 from sparsegpu.product.kernels.resident import resident, tiles
 from sparsegpu.product.kernels.structured import structured
 from sparsegpu.product.kernels.structured.layout import Part
@@ -66,6 +66,19 @@ CANDIDATES = {
     "dense": lambda problem: dense.Dense(problem.result_type),
     "cuSPARSE": lambda problem: cusparse.Cusparse(is_tuned=True),
 }
+
+
+# What a plain matrix does only at sizes that tests seldom have: each module, and the settings that make it always.
+CHOICES = {
+    "transient": (transient, {"suits": transient.is_possible, "BAND_BYTES": 700_000}),
+    "column-major": (column_major, {"FEWEST_ELEMENTS": 0, "MOST_LINES": np.inf, "LONGEST_MEAN": np.inf}),
+    "plain merge path": (merge_path, {"FEWEST_ENTRIES": 0, "LEAST_BYTES": 0}),
+    "padded": (padding, {"LEAST_BYTES": 0, "READS_FOR_LOADS": 0, "READS_FOR_LINES": 1, "WORKSPACE_SHARE": np.inf}),
+}
+
+
+def choosing(name):
+    return mock.patch.multiple(CHOICES[name][0], **CHOICES[name][1])
 
 
 @contextlib.contextmanager

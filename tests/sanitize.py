@@ -26,7 +26,7 @@ def exercise(tool):
 
     # cuBLAS's kernel for padded 16-bit operands crashes racecheck by itself, and initcheck misses its writes.
     if tool != "memcheck":
-        mock.patch.object(dense, "padded", lambda extent, dtype: extent).start()
+        mock.patch.object(dense, "in_whole_words", lambda extent, dtype: extent).start()
     cupy.cuda.set_allocator(None)
     by_cusparse()
     print(f"{len(run_our_own())} kernels ran")

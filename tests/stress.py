@@ -19,7 +19,7 @@ import traceback
 
 import numpy as np
 import scipy.sparse
-from forcing import CANDIDATES, forcing
+from forcing import CANDIDATES, CHOICES, choosing, forcing
 from support import EXACT, FLOATING, assert_same, host, precise, random_dense
 from tensors import Placed, assert_close, assert_einsum, random_shape
 
@@ -54,10 +54,12 @@ class Family:
         out = dtypes.product_type(values, operand)
         method = "plain"
         if operation is product and not dtypes.is_exact(out):
-            method = pick(rng, ["plain"] * 5 + ["cusparse", "cusparse", *CANDIDATES])
+            method = pick(rng, ["plain"] * 5 + ["cusparse", "cusparse", *CHOICES, *CANDIDATES])
+        if method == "windows":
+            values = operand = out = pick(rng, FLOATING[:2])
         if rng.random() < 0.2:
             out = pick(rng, [dtype for dtype in FLOATING if dtypes.same_kind(out, dtype)])
-        return cls(operation, method, values, operand, out, pick(rng, WIDTHS))
+        return cls(operation, method, values, operand, out, 1 if "merge path" in method else pick(rng, WIDTHS))
 
 
 class Case:
@@ -143,7 +145,10 @@ def product(case):
     for arrays in [(b[::-1], old[::-1])] * pick(rng, [0, 0, 3]) + [(b, old)]:
         case.rng = np.random.default_rng(layout)
         earlier.append((dense := case.placed(arrays[0]).array, out := case.placed(arrays[1])))
-        with forcing(family.method) if family.method in CANDIDATES else contextlib.nullcontext():
+        force = (
+            forcing if family.method in CANDIDATES else choosing if family.method in CHOICES else contextlib.nullcontext
+        )
+        with force(family.method):
             if call == "matmul":
                 sg.matmul(matrix.T if turned else matrix, dense, out.array, **settings)
             elif call == "rmatmul":

@@ -14,15 +14,16 @@ def multiply_and_add(context: LaunchContext, matrix: Oriented, dense: View, out:
     The kernel adds the bias if it can, or else the copy out of a temporary does. Only failing both does it take a pass.
     """
     storage, product = matrix[0], out
-    if not storage.nnz:
-        multiply(context, matrix, dense, out)
-    elif (
-        plan := plan_for(context, matrix, dense, out, overlaps=False, blends=False)
-    ).copies.launcher.adds_bias and not plan.copies.why_stage:
-        plan.run(context, storage, dense, out, 1, 0, None, bias)
-        return
+    if storage.nnz:
+        plan = plan_for(context, matrix, dense, out, overlaps=False, blends=False)
+        if plan.copies.why_stage:
+            product = context.scratch(out.shape, plan.copies.staged_type)
+            plan = plan._replace(copies=plan.copies._replace(why_stage=None))
+        elif plan.copies.launcher.adds_bias:
+            plan.run(context, storage, dense, out, 1, 0, None, bias)
+            return
+        plan.run(context, storage, dense, product)
     else:
-        product = context.scratch(out.shape, plan.copies.staged_type) if plan.copies.why_stage else out
-        plan._replace(copies=plan.copies._replace(why_stage=None)).run(context, storage, dense, product)
+        multiply(context, matrix, dense, out)
     rows = bias.restrided(out.shape, bias.strides + (0,) * (len(out.shape) - 1))
     engine.combine(context, [Term(product), Term(rows)], (Binary.ADD,), out, out.dtype)

@@ -84,7 +84,7 @@ def multiply(
 ) -> Tensor:
     """`matrix @ dense`, or `dense @ matrix.T` with the operand `on_left`. `transposed` transposes the matrix first.
 
-    A sum may have a `bias`, with an element for each of the matrix's rows. It takes the result's type.
+    A sum may have a `bias`, with an element for each of the matrix's rows or broadcast, in the result's type.
     """
     name = "the input" if on_left else "B"
     rows, columns = handle.shape[::-1] if transposed else handle.shape
@@ -95,7 +95,8 @@ def multiply(
     if values is not None and values.device != dense.device:
         raise ValueError(f"values is on {values.device}, but {name} is on {dense.device}")
     if bias is not None and _checked(bias, "bias").shape != (rows,):
-        raise ValueError(f"bias has the shape {tuple(bias.shape)}, but the matrix has {rows} rows")
+        product = multiply(handle, transposed, dense, on_left, values, reduce)
+        return product + bias.to(product.dtype)
     if bias is not None and bias.device != dense.device:
         raise ValueError(f"bias is on {bias.device}, but {name} is on {dense.device}")
 

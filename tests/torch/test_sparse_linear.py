@@ -189,3 +189,10 @@ def test_checkpoints_pass_between_tuned_and_plain_layers(device):
     assert fast.load_state_dict({}, strict=False).missing_keys == ["0.values", "0.indices", "0.indptr", "0.bias"]
     for model in fast, plain:
         assert_close(model(x), linear(x))
+
+
+@pytest.mark.parametrize("shape", [(), (1, 4), (3, 1)], ids=str)
+def test_a_bias_of_another_shape_is_broadcast(device, shape):
+    (layer, linear), x = sparse_layer(device), torch.randn(3, 7, device=device)
+    layer.bias = torch.nn.Parameter(torch.randn(shape, device=device))
+    assert_close(layer(x), x @ linear.weight.T + layer.bias)

@@ -17,6 +17,7 @@ from sparsegpu.runtime.nvidia import cublas, data_type, host_scalar
 
 # Between two rows or columns. Past this, cuBLAS from CUDA 12.6 until 13.2 may give wrong results or fault.
 MOST_LEAD_BYTES = (1 << 31) - 1
+SMALLEST_TILE = 64  # about what cuBLAS pads each extent of one product to
 
 _WORKSPACE_BYTES = 32 << 20  # a workspace for each call keeps cuBLAS's bits the same across streams
 _COMPUTE_TYPES = {4: 68, 8: 70}  # CUBLAS_COMPUTE_32F and 64F, by the size of a real number; never TF32

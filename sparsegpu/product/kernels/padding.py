@@ -27,7 +27,7 @@ def _rounded(row_bytes: int, unit: int) -> int:
 
 def _padded_bytes(lengths: RowLengths, rows: int, row_bytes: int, step: int) -> int:
     """The pitch of a copy that would repay its cost, or 0. `step` divides the address of every row."""
-    least, reads = power_of_two(row_bytes), lengths.nnz / rows
+    least, reads = power_of_two(row_bytes), lengths.nnz / max(rows, 1)
     if step % min(ROW_UNIT, least) == 0 or lengths.nnz * row_bytes < LEAST_BYTES:
         return 0
     if reads >= READS_FOR_LINES and lengths.is_irregular:
@@ -75,8 +75,8 @@ def padded(context: LaunchContext, dense: View, pitch: int, order: int = 0) -> V
 
     An aligned matrix may be given the address of an `order` in which to take its rows.
     """
-    rows, size = dense.shape[0], dense.dtype.itemsize
-    memory, row_bytes = context.scratch((rows, pitch // size), dense.dtype), dense.size // rows * size
+    rows, size, width = dense.shape[0], dense.dtype.itemsize, math.prod(dense.shape[1:])
+    memory, row_bytes = context.scratch((rows, pitch // size), dense.dtype), width * size
     target = memory.restrided(dense.shape, (pitch, *c_strides(dense.shape[1:], size)))
     if not order and row_bytes in (pitch, _rounded(row_bytes, WIDEST_ACCESS)):
         copy(context, dense, target)

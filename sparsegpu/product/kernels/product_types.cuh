@@ -38,6 +38,17 @@ __device__ auto as_result(Sum sum) {
   }
 }
 
+template <class T>
+__device__ bool is_finite(T x) {
+  if constexpr (kIsComplex<T>) {
+    return isfinite(x.re) && isfinite(x.im);
+  } else if constexpr (kIs16BitFloat<T>) {
+    return isfinite(convert<float>(x));
+  } else {
+    return isfinite(x);
+  }
+}
+
 struct Scalars {
   Scalar alpha, beta;
   int scales, reads_out;  // whether alpha is not 1, and beta not 0

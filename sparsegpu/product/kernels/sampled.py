@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsegpu.dense import engine
+from sparsegpu.dense.contraction.blas import SMALLEST_TILE
 from sparsegpu.dense.elementwise.copy import packed
 from sparsegpu.dense.tiles import Factor
 from sparsegpu.product.kernels.product_types import LINE, touches_few_rows
@@ -33,7 +34,6 @@ _FEWEST_PARTS = 4  # of the depth; fewer would not repay adding them up
 # The terms that cuBLAS multiplies while the kernel gathers one byte, by the type's name or else its size.
 _TERMS_PER_BYTE = {"complex64": 0.6, 2: 45, 4: 2, 8: 2, 16: 0.5}
 _RESULT_BYTES, _LAUNCH_BYTES = 26, 80 << 20  # and what each element of the whole product costs, and the second launch
-_TILE = 64  # about what cuBLAS pads each side to
 _COPY_BYTES = 4  # and each byte of a factor that the kernel needs transposed
 _BAND_BYTES = 128 << 20  # of the whole product, at a time
 SAMPLE, PICK_ENTRIES = kernel_template(__file__, "sample"), kernel_template(__file__, "pick_entries")
@@ -68,7 +68,7 @@ def is_whole_product_cheaper(pattern: Pattern, x: View, y: View, dtype: DType) -
     depth, nnz = x.shape[1], pattern.nnz
     if dtypes.is_exact(dtype) or (dtypes.real(dtype).itemsize == 8 and not pattern.device.hardware.has_fast_doubles):
         return False
-    elements = math.prod(extent + -extent % _TILE for extent in pattern.shape)
+    elements = math.prod(extent + -extent % SMALLEST_TILE for extent in pattern.shape)
     rate = _TERMS_PER_BYTE.get(dtypes.name_of(dtype)) or _TERMS_PER_BYTE[dtype.itemsize]
     copied = sum(it.shape[0] for it in (x, y) if not _has_whole_rows(it) and not touches_few_rows(it, nnz))
     return (
@@ -151,8 +151,8 @@ def _from_whole_product(context: LaunchContext, pattern: Pattern, x: View, y: Vi
     kept = dtype if out.dtype == dtype else dtypes.widened(dtype)  # either way, a result is rounded once
     bands = -(-rows // max(1, _BAND_BYTES // (columns * kept.itemsize)))
     height = -(-rows // bands)
-    if bands > 1 and height > _TILE:  # so that each band of a column-major factor starts on a whole word
-        height += -height % _TILE
+    if bands > 1 and height > SMALLEST_TILE:  # so that each band of a column-major factor starts on a whole word
+        height += -height % SMALLEST_TILE
     products = context.scratch((height, columns), kept)
     x, y = (
         it if it.dtype == dtype and it.is_aligned() and it.is_compact() else packed(context, it, dtype) for it in (x, y)

@@ -28,13 +28,12 @@ class Kind(NamedTuple):
     operand_type: DType
     widest: int  # widths above half of this
     is_whole: bool  # whether rows of the operand are whole 16-byte loads
-    is_column_major: bool  # whether the operand and the result both are
+    is_column_major: bool  # whether the operand is; the race then takes the result to be so too
 
 
 def kind_of(problem: Problem) -> Kind:
     widths = power_of_two(problem.width), problem.width * problem.operand_type.itemsize % 16 == 0
-    is_column_major = problem.reads_columns and problem.writes_columns
-    return Kind(problem.transposed, problem.value_type, problem.operand_type, *widths, is_column_major)
+    return Kind(problem.transposed, problem.value_type, problem.operand_type, *widths, problem.reads_columns)
 
 
 def _are_all_equal(values: Any, device: Device) -> bool:
@@ -66,7 +65,7 @@ class Winner(NamedTuple):
 
 
 class TunedStorage(Storage):
-    """Its values never leave it, so all that is derived from them may be kept. If all are equal, it holds one."""
+    """Its values never leave it, so all that is derived from them may be kept. Equal ones are stored as one."""
 
     def __init__(self, pattern: Pattern, values: Any, choices: Choices | None = None) -> None:
         self.has_one_value = pattern.device is not CPU and pattern.nnz > 1 and _are_all_equal(values, pattern.device)

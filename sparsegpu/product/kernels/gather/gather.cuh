@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(kBlock) add_partials(const __grid_constant__ G
   const int64 row = run.row;
   wait_for_last_kernel();
   if constexpr (Types::kRepairs) {
-    if (!needs_repair<Types, Shape>(a, true, row)) return;
+    if ((a.is_spoiled && !*a.is_spoiled) || !needs_repair<Types, Shape>(a, true, row)) return;
   }
 
   constexpr int kGroups = kBlock / Shape::kColumnLanes, kStage = 128 * kGroups;  // which bounds the rounding error

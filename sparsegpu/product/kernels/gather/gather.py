@@ -92,7 +92,6 @@ def plan_gather(
         "out_row_stride": out.strides[0],
         "out_column_stride": out.strides[1],
         "out_is_packed": is_packed,
-        "spoils_columns": variant.clue == "row",
     }
     tiers, slab = choose_tiers(problem, shape), shape.slab
     shared = (tiers[0].team > WARP) * BLOCK // WARP * shape.rows * slab * total_bytes
@@ -110,7 +109,9 @@ def plan_gather(
     slabs, (gather, add_partials) = -(-width // slab), instances(types, variant.reduction, shape)
     slab_grid = min(slabs, MOST_GRID_ROWS), -(-slabs // MOST_GRID_ROWS)
     follows = shape.carries or variant.reduction.name == "repair"
-    if variant.clue:  # few, since they nearly always end at once
+    # `add_partials` could not tell which blocks had ended at a finite row, and so had left no sums.
+    fixed["spoils_columns"] = variant.clue == "row" and not split_rows
+    if variant.clue == "flag" or fixed["spoils_columns"]:  # few, since they nearly always end at once
         blocks = min(blocks, -(-device.hardware.multiprocessors * shape.resident_blocks // slabs))
     launches = [Launch(gather, (blocks, *slab_grid), early=follows, **fixed)]
     if split_rows:

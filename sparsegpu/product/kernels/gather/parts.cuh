@@ -66,7 +66,7 @@ struct GatherArguments {
   void* winners;              // for the reductions that have them
   int64 dense_column_stride;  // with kStrided
   const int* is_spoiled;      // for a repair: whether there is anything to do, or null if that is not known
-  int64 spoils_columns;       // and whether one spoiled result means that its whole column is
+  int64 spoils_columns;       // and whether a finite row shows that there is nothing; no row is then split
   int64 blocks;               // of the tiers; a repair's own take turns over them
   int64 slope, intercept;     // with kShortColumns, those of row r count from slope * r + intercept
 };

@@ -28,17 +28,6 @@ struct Repaired : Summed<Types> {
   static constexpr bool kRepairs = true;
 };
 
-template <class T>
-__device__ bool is_finite(T x) {
-  if constexpr (kIsComplex<T>) {
-    return isfinite(x.re) && isfinite(x.im);
-  } else if constexpr (kIs16BitFloat<T>) {
-    return isfinite(convert<float>(x));
-  } else {
-    return isfinite(x);
-  }
-}
-
 // The least or the greatest number of a real type.
 template <class T, bool kIsLeast>
 __device__ T bound_of() {

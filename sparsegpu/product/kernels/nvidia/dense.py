@@ -28,8 +28,8 @@ def lead_for(columns: int) -> int:
     return columns + -columns % _ALIGNMENT
 
 
-def padded(extent: int, dtype: DType) -> int:
-    """To whole 16-byte words. On other extents, cuBLAS takes several times as long in 16 bits."""
+def in_whole_words(extent: int, dtype: DType) -> int:
+    """Of 16 bytes. On other extents, cuBLAS takes several times as long in 16 bits."""
     return (
         extent + -extent % (WIDEST_ACCESS // dtype.itemsize) if dtypes.is_16_bit_float(dtype) and extent > 1 else extent
     )
@@ -44,7 +44,7 @@ def _corner(matrix: View, shape: Shape) -> View:
     return matrix.restrided(shape, matrix.strides)
 
 
-def _is_column_major(matrix: View | None) -> bool:
+def _runs_down(matrix: View | None) -> bool:
     return matrix is not None and min(matrix.shape) > 1 and abs(matrix.strides[0]) < abs(matrix.strides[1])
 
 
@@ -53,7 +53,7 @@ def _serves(matrix: View, shape: Shape, dtype: DType) -> bool:
     if matrix.shape != shape or matrix.dtype != dtype or matrix.pointer % WIDEST_ACCESS or not matrix.is_aligned():
         return False
     found = leading_dimension(shape, matrix.strides, dtype.itemsize)
-    return found is not None and found[1] == padded(found[1], dtype)
+    return found is not None and found[1] == in_whole_words(found[1], dtype)
 
 
 def _scratch(context: LaunchContext, shape: Shape, dtype: DType, is_column_major: bool) -> View:
@@ -80,10 +80,10 @@ class Gemm(Repairing):
         if given is None:
             given = _flat(packed(context, operands.dense, dtype))
         # An extent is padded wherever it runs along memory, in any of the three matrices.
-        reads_columns, writes_columns = _is_column_major(given), _is_column_major(matrix)
-        rows = padded(out.shape[0], dtype) if transposed or writes_columns else out.shape[0]
-        width = given.shape[1] if reads_columns and writes_columns else padded(given.shape[1], dtype)
-        depth, dense = padded(given.shape[0], dtype), given
+        reads_columns, writes_columns = _runs_down(given), _runs_down(matrix)
+        rows = in_whole_words(out.shape[0], dtype) if transposed or writes_columns else out.shape[0]
+        width = given.shape[1] if reads_columns and writes_columns else in_whole_words(given.shape[1], dtype)
+        depth, dense = in_whole_words(given.shape[0], dtype), given
 
         if not _serves(given, (depth, width), dtype):
             dense = _scratch(context, (depth, width), dtype, reads_columns)
@@ -142,7 +142,7 @@ class _KeptGemm(Gemm):
         self.multiply(context, operands, transposed=False)
 
     def compile_ahead(self, context: LaunchContext, operands: Operands) -> None:
-        if _is_column_major(operands.dense):
+        if _runs_down(operands.dense):
             compile_ahead(context.device, mending_kernel(operands.pattern, *[operands.values.dtype] * 3))
         else:
             super().compile_ahead(context, operands)
@@ -153,7 +153,7 @@ class Filled(Format):
 
     def __init__(self, pattern: Pattern, dtype: DType) -> None:
         super().__init__(pattern, _KeptGemm())
-        self._dtype, self._shape = dtype, (padded(pattern.shape[0], dtype), lead_for(pattern.shape[1]))
+        self._dtype, self._shape = dtype, (in_whole_words(pattern.shape[0], dtype), lead_for(pattern.shape[1]))
         self.slots = math.prod(self._shape) + pattern.nnz
 
     def bytes_with(self, value_type: DType) -> int:

@@ -86,15 +86,6 @@ struct MendArguments {
   int scales, transposed;
 };
 
-template <class T>
-__device__ bool is_inf_or_nan(T x) {
-  if constexpr (kIsComplex<T>) {
-    return !isfinite(x.re) || !isfinite(x.im);
-  } else {
-    return !isfinite(x);
-  }
-}
-
 // One element of the product for each lane, from the stored entries alone. The warp finds kWarp of them at a time: the
 // next in the row, or for the transpose, those that the next kWarp stored rows have in that column.
 template <class Sum, class T, class Arguments>
@@ -140,7 +131,7 @@ __global__ void __launch_bounds__(kBlock) mend(const __grid_constant__ MendArgum
   wait_for_last_kernel();
   for (int64 row = first; row < min(first + a.rows_each, a.rows); ++row) {
     Out* const to = a.out + row * a.out_row_step + column * a.out_column_step;
-    const bool is_spoiled = column < a.width && is_inf_or_nan(convert<Sum>(*to));
+    const bool is_spoiled = column < a.width && !is_finite(*to);
     if (!__any_sync(kAllLanes, is_spoiled)) return;
     Sum sum = sum_of_stored_terms<Sum>(a, row, dense_column, is_spoiled);
     if (a.scales) sum = a.alpha.template as<Sum>() * sum;

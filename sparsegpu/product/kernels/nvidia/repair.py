@@ -19,7 +19,8 @@ def _gather(context: LaunchContext, operands: Operands, clue: str) -> Gather:
 def repair(context: LaunchContext, operands: Operands, clue: str = "", is_spoiled: int = 0) -> None:
     """`out` holds `alpha * S @ dense`. The gather makes those of its elements again that are not finite.
 
-    The `clue` "flag" is an int at the address `is_spoiled`. "row" is for a matrix that was filled with its zeros.
+    It ends at once if a `clue` shows that padding spoiled none: the int at `is_spoiled` for "flag", or for "row", a
+    finite row of a product with the matrix's zeros filled in.
     """
     _gather(context, operands, clue).run(context, operands, is_spoiled=is_spoiled)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sparsegpu.dense.contraction.blas import SMALLEST_TILE
 from sparsegpu.product.kernels.interface import Direct, Operands, Problem
 from sparsegpu.product.kernels.nvidia.dense import Gemm, lead_for, suits_cublas
 from sparsegpu.product.kernels.nvidia.filling import fill
@@ -15,7 +16,6 @@ from sparsegpu.runtime.dtypes import DType
 
 BAND_BYTES = 256 << 20  # of the filled matrix, at a time
 _LEAST_DENSITY = 0.001  # below this it never pays, so most matrices need no estimate
-_TILE = 64  # about what cuBLAS pads each extent to
 
 # Costs are in picoseconds on a GPU like the H200, with this many multiprocessors.
 _MULTIPROCESSORS = 132
@@ -38,7 +38,7 @@ _OTHER_SLOWNESS = _Slowness(6, 1.3, 3)
 
 
 def _band_rows(depth: int, dtype: DType) -> int:
-    return BAND_BYTES // (lead_for(depth) * dtype.itemsize) // _TILE * _TILE
+    return BAND_BYTES // (lead_for(depth) * dtype.itemsize) // SMALLEST_TILE * SMALLEST_TILE
 
 
 def costs(problem: Problem) -> tuple[float, float]:
@@ -53,7 +53,7 @@ def costs(problem: Problem) -> tuple[float, float]:
     transposes = 2 * (problem.reads_columns * operand_bytes + problem.writes_columns * result_bytes)
     sparse = max(gathering, (csr_bytes + operand_bytes + result_bytes) * byte) + transposes * byte
 
-    tall, deep, wide = (extent + -extent % _TILE for extent in (rows, depth, width))
+    tall, deep, wide = (extent + -extent % SMALLEST_TILE for extent in (rows, depth, width))
     real = dtypes.real(dtype).itemsize
     term = CUBLAS_TERM[real] * (size // real) ** 2 * (slowness.float32 if real == 4 else slowness.tensor_cores)
     filled_bytes, bands = rows * lead_for(depth) * size, -(-rows // _band_rows(depth, dtype))
@@ -105,7 +105,7 @@ class Transient(Direct, Gemm):
         rows, depth = shape
         height = rows
         if (count := -(-rows // _band_rows(depth, dtype))) > 1:
-            height = -(-rows // (count * _TILE)) * _TILE
+            height = -(-rows // (count * SMALLEST_TILE)) * SMALLEST_TILE
         memory = context.scratch((lead_for(height) if self.transposed else height, lead_for(depth)), dtype)
         for first in range(0, rows, height):
             own = min(height, rows - first)
