@@ -38,14 +38,18 @@ def test_rows_in_order_are_turned_in_shared_memory(dtype, width):
     assert not only_plan(matrix).copies.why_stage and only_plan(matrix).copies.launcher._plan.shape.stores_columns
 
 
-@pytest.mark.parametrize("name", ["grouped by 3", "grouped by 4", "resident"])
-def test_tuned_formats_write_columns_in_place(name):
-    s, b = with_row_lengths([60, 64, 55] * 700 + [58], 90), random_dense((90, 32))
+@pytest.mark.parametrize(("name", "longest"), [("grouped by 3", 20), ("grouped by 4", 20), ("resident", 64)])
+def test_tuned_formats_write_columns_in_place(name, longest):
+    """A group must be short enough for one warp on any GPU, and resident tiles need long rows."""
+    columns = longest * 3 // 2
+    s = with_row_lengths([longest - 4, longest, longest - 9] * 700 + [longest - 6], columns)
+    b = random_dense((columns, 32))
     with forcing(name):
         matrix = sg.CSRArray(s).tuned()
         result = sg.matmul(matrix, put(b, "cuda"), put(np.full((2101, 32), np.nan, "f4", "F"), "cuda"))
         assert not only_plan(matrix).copies.why_stage
         assert_same(result, host(matrix @ put(b, "cuda")))
+        assert f"Kernel: {name.split()[0]}" in sg.explain(matrix, put(b, "cuda"))
     assert_product(result, s, b)
 
 

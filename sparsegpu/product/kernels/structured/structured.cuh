@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kResidentBlocks)
     const Tile& tile = ring.tiles[buffer];
     float scale = 1;
     if constexpr (Tile::kPieces == 2) {  // the product of the low pieces is below float32's precision
-      scale = tile.scale;
+      scale = source[stage].scale;  // not from the ring, so that only the tensor cores read what a copy overwrites
       run_products(sums, [&] {
         fragments.template multiply<false>(sums, kLow, tile, kHigh);
         fragments.template multiply<true>(sums, kHigh, tile, kLow);
