@@ -188,12 +188,13 @@ __device__ bool gather_block(const GatherArguments& a, unsigned block) {
   if (Shape::kCarries && has_row && (thread & ((1ull << team_shift) - 1)) < kBlock) {
     add_carried(sums, a, run.row, 1 << min(team_shift, kBlockShift));
   }
-  const bool leads = reduce_team(sums, team_shift);
   if constexpr (Shape::kStoresColumns) {
-    store_columns(a, sums, leads, team_shift);
-  } else if (leads && has_row && team_shift <= kBlockShift) {
+    store_columns(a, sums, reduce_team(sums, team_shift), team_shift);
+  } else if (!reduce_team(sums, team_shift) || !has_row) {
+    return true;  // one early exit: to test `has_row` in each branch below makes the shapes for short rows spill
+  } else if (team_shift <= kBlockShift) {
     store(a, sums, run.row, is_empty);
-  } else if (leads && has_row) {
+  } else {
 #pragma unroll
     for (int j = 0; j < Shape::kParts; ++j) {
       if (auto* target = partial<Types, Shape>(a, block, j)) *target = sums.part[j];
