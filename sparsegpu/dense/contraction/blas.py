@@ -12,7 +12,8 @@ from sparsegpu.dense.tiles import Binary, Epilogue, Factor, Term
 from sparsegpu.runtime import dtypes, nvidia
 from sparsegpu.runtime.arrays import WIDEST_ACCESS, Shape, View
 from sparsegpu.runtime.context import LaunchContext
-from sparsegpu.runtime.dtypes import Scalar
+from sparsegpu.runtime.devices import Hardware
+from sparsegpu.runtime.dtypes import DType, Scalar
 from sparsegpu.runtime.nvidia import cublas, data_type, host_scalar
 
 # Between two rows or columns. Past this, cuBLAS from CUDA 12.6 until 13.2 may give wrong results or fault.
@@ -32,6 +33,11 @@ _ALIGNMENT = 64  # terms, for cuBLAS's fastest kernels
 
 
 @functools.lru_cache(maxsize=1024)
+def is_fast_in(dtype: DType, hardware: Hardware) -> bool:
+    """Whether a dense product in this type could stand in for a sparse one."""
+    return not dtypes.is_exact(dtype) and (dtypes.real(dtype).itemsize < 8 or hardware.has_fast_doubles)
+
+
 def leading_dimension(shape: Shape, strides: Shape, itemsize: int) -> tuple[bool, int] | None:
     """Whether a matrix is row-major, and the elements between its rows or columns; None if cuBLAS can't take it."""
     for is_row_major in (False, True):

@@ -18,6 +18,7 @@ from sparsegpu.runtime.dtypes import INT32, INT64, DType, Scalar
 from sparsegpu.runtime.lifetimes import Resource
 from sparsegpu.structure.ordering.communities import community_order
 from sparsegpu.structure.pattern import Pattern
+from sparsegpu.structure.transposition.transposition import transposition_of
 from sparsegpu.structure.validation import validated_pattern
 
 Found = TypeVar("Found")
@@ -59,6 +60,15 @@ class Problem:
     def forget(self) -> None:
         self._last.clear()
         self.__dict__.pop("entry_rows", None)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the matrix as it is multiplied."""
+        return self.pattern.shape[::-1] if self.transposed else self.pattern.shape
+
+    def multiplied_pattern(self) -> Pattern:
+        """It builds the transpose, if the product is with that."""
+        return transposition_of(self.pattern, self.context).pattern if self.transposed else self.pattern
 
     @property
     def result_type(self) -> DType:

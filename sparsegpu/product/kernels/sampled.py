@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsegpu.dense import engine
-from sparsegpu.dense.contraction.blas import SMALLEST_TILE
+from sparsegpu.dense.contraction.blas import SMALLEST_TILE, is_fast_in
 from sparsegpu.dense.elementwise.copy import packed
 from sparsegpu.dense.tiles import Factor
 from sparsegpu.product.kernels.product_types import LINE, touches_few_rows
@@ -66,7 +66,7 @@ def choose_shape(
 def is_whole_product_cheaper(pattern: Pattern, x: View, y: View, dtype: DType) -> bool:
     """It is for a deep product with a pattern that is not very sparse. cuBLAS pads each side to a tile."""
     depth, nnz = x.shape[1], pattern.nnz
-    if dtypes.is_exact(dtype) or (dtypes.real(dtype).itemsize == 8 and not pattern.device.hardware.has_fast_doubles):
+    if not is_fast_in(dtype, pattern.device.hardware):
         return False
     elements = math.prod(extent + -extent % SMALLEST_TILE for extent in pattern.shape)
     rate = _TERMS_PER_BYTE.get(dtypes.name_of(dtype)) or _TERMS_PER_BYTE[dtype.itemsize]

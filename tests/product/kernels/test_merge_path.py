@@ -3,6 +3,7 @@
 import hypothesis.strategies as st
 import numpy as np
 import pytest
+from forcing import choosing
 from hypothesis import example, given
 from support import assert_product, assert_same, host, put, random_dense, with_row_lengths
 
@@ -18,9 +19,7 @@ SKEWED = with_row_lengths([1, 0, 3] * 400 + [5000] + [0] * 5000 + [2500, 7], 500
 
 @pytest.fixture(scope="module", autouse=True)
 def any_size():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(merge_path, "FEWEST_ENTRIES", 0)
-        patch.setattr(merge_path, "LEAST_BYTES", 0)
+    with choosing("plain merge path"):
         yield
 
 

@@ -15,7 +15,6 @@ from sparsegpu.runtime.context import LaunchContext, open_context
 from sparsegpu.runtime.dtypes import INT32
 from sparsegpu.runtime.jit.kernels import BLOCK, MOST_GRID_ROWS, WARP, Launch, kernel_template, power_of_two
 from sparsegpu.structure.pattern import Pattern
-from sparsegpu.structure.transposition.transposition import transposition_of
 
 MULTIPLY_COLUMNS = kernel_template(__file__, "multiply_columns")
 COUNT_LINES = kernel_template(__file__, "count_lines")
@@ -45,13 +44,11 @@ def lines_per_row(pattern: Pattern, caller: LaunchContext | None) -> float:
 
 
 def suits(problem: Problem) -> bool:
-    pattern = problem.pattern
-    rows, columns = pattern.shape[::-1] if problem.transposed else pattern.shape
+    (rows, columns), nnz = problem.shape, problem.pattern.nnz
     is_large = (rows + columns) * problem.width >= FEWEST_ELEMENTS
-    if not (problem.reads_columns and problem.writes_columns and is_large and pattern.nnz <= LONGEST_MEAN * rows):
+    if not (problem.reads_columns and problem.writes_columns and is_large and nnz <= LONGEST_MEAN * rows):
         return False
-    if problem.transposed:
-        pattern = transposition_of(pattern, problem.context).pattern
+    pattern = problem.multiplied_pattern()
     is_short = pattern.lengths.longest <= LONGEST_ROW
     return is_short and lines_per_row(pattern, problem.context) * rows <= MOST_LINES * (rows + columns)
 

@@ -13,7 +13,6 @@ from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.jit.kernels import BLOCK, WARP, Launch, compile_ahead, grid_for, kernel_template
 from sparsegpu.structure.pattern import Pattern, index_type, row_table
-from sparsegpu.structure.transposition.transposition import transposition_of
 
 FIND_CHUNKS, MERGE_PATH, JOIN_CHUNKS = (
     kernel_template(__file__, name) for name in ("find_chunks", "merge_path", "join_chunks")
@@ -92,12 +91,10 @@ def can_multiply(problem: Problem) -> bool:
 
 def suits(problem: Problem) -> bool:
     """With no race."""
-    pattern = problem.pattern
-    operand_bytes = pattern.shape[not problem.transposed] * problem.operand_type.itemsize
-    if not can_multiply(problem) or pattern.nnz < FEWEST_ENTRIES or operand_bytes < LEAST_BYTES:
+    operand_bytes = problem.shape[1] * problem.operand_type.itemsize
+    if not can_multiply(problem) or problem.pattern.nnz < FEWEST_ENTRIES or operand_bytes < LEAST_BYTES:
         return False
-    lengths = (transposition_of(pattern, problem.context).pattern if problem.transposed else pattern).lengths
-    return lengths.needs_a_list
+    return problem.multiplied_pattern().lengths.needs_a_list
 
 
 def candidates(problem: Problem) -> Iterator[MergePath]:

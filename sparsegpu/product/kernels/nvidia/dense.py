@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from sparsegpu.dense.contraction.blas import MOST_LEAD_BYTES, gemm, gemm_with_bias, leading_dimension
 from sparsegpu.dense.elementwise.copy import copy, packed, ready
@@ -78,7 +78,7 @@ class Gemm(Repairing):
         dtype = dtypes.product_type(values.dtype, operands.dense.dtype)
         given, matrix = operands.dense.as_matrix(), out.as_matrix()
         if given is None:
-            given = _flat(packed(context, operands.dense, dtype))
+            given = cast(View, packed(context, operands.dense, dtype).as_matrix())
         # An extent is padded wherever it runs along memory, in any of the three matrices.
         reads_columns, writes_columns = _runs_down(given), _runs_down(matrix)
         rows = in_whole_words(out.shape[0], dtype) if transposed or writes_columns else out.shape[0]
@@ -116,12 +116,6 @@ class Gemm(Repairing):
             repair(context, made, self.clue)
         if target is not matrix:
             copy(context, result if matrix else _stacked(result, out.shape), matrix or out, operands.beta)
-
-
-def _flat(stack: View) -> View:
-    """A C-order array as a matrix."""
-    width = math.prod(stack.shape[1:])
-    return stack.restrided((stack.shape[0], width), (width * stack.dtype.itemsize, stack.dtype.itemsize))
 
 
 def _stacked(matrix: View, shape: Shape) -> View:

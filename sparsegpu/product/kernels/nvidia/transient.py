@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparsegpu.dense.contraction.blas import SMALLEST_TILE
+from sparsegpu.dense.contraction.blas import SMALLEST_TILE, is_fast_in
 from sparsegpu.product.kernels.interface import Direct, Operands, Problem
 from sparsegpu.product.kernels.nvidia.dense import Gemm, lead_for, suits_cublas
 from sparsegpu.product.kernels.nvidia.filling import fill
@@ -44,7 +44,7 @@ def _band_rows(depth: int, dtype: DType) -> int:
 def costs(problem: Problem) -> tuple[float, float]:
     """Of the gather with its copies, and of the transient matrix."""
     pattern, dtype, width, hardware = problem.pattern, problem.result_type, problem.width, problem.hardware
-    rows, depth = pattern.shape[::-1] if problem.transposed else pattern.shape
+    rows, depth = problem.shape
     slowness, size = _SLOWNESS.get(hardware.architecture, _OTHER_SLOWNESS), dtype.itemsize
     byte, csr_bytes = BYTE * slowness.memory, pattern.nnz * (problem.value_type.itemsize + pattern.indices.itemsize)
     operand_bytes, result_bytes = depth * width * size, rows * width * size
@@ -66,22 +66,20 @@ def costs(problem: Problem) -> tuple[float, float]:
 
 
 def is_possible(problem: Problem) -> bool:
-    dtype, shape, hardware = problem.result_type, problem.pattern.shape, problem.hardware
-    if dtypes.is_exact(dtype) or (dtypes.real(dtype).itemsize == 8 and not hardware.has_fast_doubles):
+    dtype, shape, hardware = problem.result_type, problem.shape, problem.hardware
+    if not is_fast_in(dtype, hardware):
         return False
     has_type = hardware.architecture >= 80 or dtypes.name_of(dtype) != "bfloat16"
-    return (
-        has_type and _band_rows(shape[not problem.transposed], dtype) > 0 and suits_cublas(shape, problem.width, dtype)
-    )
+    return has_type and _band_rows(shape[1], dtype) > 0 and suits_cublas(shape, problem.width, dtype)
 
 
 def suits(problem: Problem) -> bool:
     """A caller whose workspace has a budget declines it with the algorithm "sparse"."""
-    rows, columns = problem.pattern.shape
+    rows, columns = problem.shape
     if problem.pattern.nnz < _LEAST_DENSITY * rows * columns or problem.algorithm != "auto" or not is_possible(problem):
         return False
     # Column-major arrays would be copied whole anyway. Other products keep to a small share of their own bytes.
-    own = problem.pattern.nnz + (columns if problem.transposed else rows) * problem.width
+    own = problem.pattern.nnz + rows * problem.width
     if not (problem.reads_columns or problem.writes_columns or rows * columns <= WORKSPACE_SHARE * own):
         return False
     sparse, dense = costs(problem)

@@ -108,7 +108,7 @@ class Windows(Candidate):
 def can_multiply(problem: Problem) -> bool:
     """Whether the GPU, the types and the extents allow it."""
     dtype = problem.value_type
-    has_types = dtype == problem.operand_type and dtype.itemsize == 2 and not dtypes.is_exact(dtype)
+    has_types = dtype == problem.operand_type and dtypes.is_16_bit_float(dtype)
     return has_types and problem.hardware.architecture >= FIRST_ARCHITECTURE and problem.fits_32_bits
 
 
