@@ -92,6 +92,19 @@ def structure():
     assert_product(sg.StreamedCSR(S.astype("complex128"), 150_000).T @ g, S.T, g)
 
 
+def algebra():
+    matrix, full = sg.CSRArray(S), S.toarray()
+    assert_same(matrix.multiply(put(full, "cuda")).toarray(), full * full)
+    assert_same(sg.hstack([matrix, sg.triu(matrix, 70)]).toarray(), np.hstack([full, np.triu(full, 70)]))
+    for axis in None, 0, 1:
+        np.testing.assert_allclose(matrix.sum(axis).get(), full.sum(axis), atol=1e-3)
+        assert_same(matrix.max(axis), full.max(axis))
+    right = with_row_lengths([1, 0, 3, 2, 9] * 500 + [0, 0, 70], 3001)
+    assert_product((matrix @ sg.CSRArray(right)).toarray(), full, right)
+    assert_product(sg.matmul(matrix, sg.CSRArray(right), dense=True), full, right)
+    assert_product(sg.matmul(matrix, matrix.T, dense=True), full, full.T)
+
+
 def sampled_and_extreme():
     matrix = sg.CSRArray(S)
     for depth in 1, 7, 68, 1100:
@@ -160,7 +173,7 @@ def run_our_own():
         call(launch, *arguments, **fields)
 
     with mock.patch.object(Launch, "_queue", noting):
-        for part in formats, columns, layouts, a_race, structure, sampled_and_extreme, dense, graphs:
+        for part in formats, columns, layouts, a_race, structure, algebra, sampled_and_extreme, dense, graphs:
             part()
     assert launched == kernel_names(), f"not launched: {kernel_names() - launched}"
     return launched

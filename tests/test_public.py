@@ -7,7 +7,7 @@ from support import ROOT
 
 MODULES = ["", ".cusparse", ".cutensor", ".dask", ".graph", ".jax", ".linalg", ".pyg", ".torch"]
 OPERATORS = ["getitem", "matmul", "rmatmul", "mul", "rmul", "truediv", "neg", "add", "radd", "sub", "rsub"]
-OPERATORS += ["eq", "ne", "lt", "le", "gt", "ge", "bool"]
+OPERATORS += ["eq", "ne", "lt", "le", "gt", "ge", "bool", "abs", "iter", "pow", "round"]
 
 
 def signature(function):

@@ -1,6 +1,7 @@
 """What every call does around its work: picks the device, and brings the arrays there and back."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +86,7 @@ def run(
     inputs: list[View],
     result: Result,
     device: Device,
-    opener: Callable[..., LaunchContext] | None = None,
+    opener: Callable[..., AbstractContextManager[LaunchContext]] | None = None,
     recorder: Recorder | None = None,
 ) -> Any:
     """Do the work and return the result. `opener` makes a context from the libraries of the GPU arrays."""

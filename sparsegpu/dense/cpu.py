@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsegpu.dense.tiles import NEUTRAL, Binary, Comparison, Epilogue, Factor, Operators, Term, Unary
+from sparsegpu.dense.tiles import NEUTRAL, Arithmetic, Binary, Comparison, Epilogue, Factor, Operators, Term, Unary
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View
 from sparsegpu.runtime.context import LaunchContext
@@ -18,9 +18,9 @@ def _sigmoid(x: Any) -> Any:
 
 
 _BINARY: dict[int, Any] = {Binary.ADD: np.add, Binary.MUL: np.multiply, Binary.MAX: np.maximum, Binary.MIN: np.minimum}
-_BINARY |= {comparison: getattr(np, comparison.name.lower()) for comparison in Comparison}
+_BINARY |= {operator: getattr(np, operator.name.lower()) for operator in (*Arithmetic, *Comparison)}
 # NumPy has the other operators under their own names.
-_UNARY: dict[Unary, Callable[[Any], Any]] = {
+_UNARY: dict[int, Callable[[Any], Any]] = {
     Unary.IDENTITY: np.asarray,
     Unary.RELU: lambda x: np.maximum(x, 0),
     Unary.RCP: np.reciprocal,

@@ -10,7 +10,18 @@ from sparsegpu.dense.contraction.contraction import contract
 from sparsegpu.dense.elementwise import elementwise
 from sparsegpu.dense.elementwise.copy import copy, packed
 from sparsegpu.dense.reduction import reduction
-from sparsegpu.dense.tiles import NEUTRAL, PLAIN, Binary, Comparison, Epilogue, Factor, Operators, Term, Unary
+from sparsegpu.dense.tiles import (
+    NEUTRAL,
+    PLAIN,
+    Binary,
+    Comparison,
+    Epilogue,
+    Factor,
+    Operators,
+    Term,
+    Unary,
+    compute_type,
+)
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
@@ -31,8 +42,8 @@ def combine(context: LaunchContext, terms: Sequence[Term], operators: Operators,
     source, scalar, unary = terms[0]
     is_copy = len(terms) == 1 and scalar == 1 and unary is Unary.IDENTITY
     compute = source.dtype if source and is_copy else dtypes.sum_type(dtype)
-    if operators and isinstance(operators[0], Comparison):  # integers keep their sign
-        compute = dtypes.widened(dtype)
+    if operators:
+        compute = compute_type(operators[0], dtype)
     overlapping = [view for view, weight, _ in terms if view and weight and view.may_overlap(target)]
     if not all(_is_same(view, target) for view in overlapping):
         staged = context.scratch(target.shape, target.dtype)

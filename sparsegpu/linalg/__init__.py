@@ -1,4 +1,4 @@
-"""A sparse matrix as an operator for iterative solvers, and its largest singular values."""
+"""A sparse matrix as an operator for iterative solvers, its largest singular values, and its norms."""
 
 import functools
 import operator
@@ -10,6 +10,9 @@ import numpy as np
 from sparsegpu.dense import call, engine
 from sparsegpu.dense.tiles import Binary, Factor, Term
 from sparsegpu.linalg.lanczos import Space, dominant_space, on_host, orthonormal
+from sparsegpu.linalg.norms import matrix_norm, vector_norms
+from sparsegpu.matrix.csr import CSRArray, checked_matrix
+from sparsegpu.matrix.methods.statistics import checked_axis
 from sparsegpu.matrix.protocol import Matrix
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View, as_view, library_of
@@ -18,7 +21,7 @@ from sparsegpu.runtime.devices import CPU, Device
 from sparsegpu.runtime.driver import Deferred
 from sparsegpu.runtime.dtypes import DType
 
-__all__ = ["aslinearoperator", "svds"]
+__all__ = ["aslinearoperator", "norm", "svds"]
 
 _on_cpu, _on_gpu = Deferred("scipy.sparse.linalg"), Deferred("cupyx.scipy.sparse.linalg")
 
@@ -126,6 +129,14 @@ def svds(A: Matrix, k: int, *, center: bool = False, seed: Any = None) -> tuple[
     )
 
 
+def norm(x: CSRArray, ord: Any = None, axis: Any = None) -> Any:
+    """The norm of a matrix, by default Frobenius's, or with one `axis` those of its columns or rows. As SciPy's."""
+    checked_matrix(x, "x")
+    if (along := checked_axis(axis)) is not None:
+        return vector_norms(x, ord, along)
+    return svds(x, 1, seed=0)[1][0] if ord == 2 else matrix_norm(x, ord, axis[0] if axis else 0)
+
+
 def _triplets(products: _Products, space: Space, k: int) -> tuple[Any, Any, Any] | None:
     """None if they are not as accurate as promised."""
     (rows, columns), tolerance = products.matrix.shape, _TOLERANCES[dtypes.real(products.dtype).itemsize]
@@ -140,11 +151,11 @@ def _triplets(products: _Products, space: Space, k: int) -> tuple[Any, Any, Any]
     left, s, right = np.linalg.svd(on_host(long.conj().T @ image))
     long, short = long @ space.put(left), short @ space.put(right.conj().T)
 
-    norm = s[0]
+    size = s[0]
     if products.center:
-        norm += np.sqrt(rows) * np.linalg.norm(on_host(products.column_means(space.dtype)))
-    misses = (back(long) - short * space.put(s)).astype(dtypes.precise(space.dtype)) / (norm or 1)
-    allowed = tolerance * s / (norm or 1) + (_FLOOR if is_last_try else -np.finfo(space.dtype).eps)
+        size += np.sqrt(rows) * np.linalg.norm(on_host(products.column_means(space.dtype)))
+    misses = (back(long) - short * space.put(s)).astype(dtypes.precise(space.dtype)) / (size or 1)
+    allowed = tolerance * s / (size or 1) + (_FLOOR if is_last_try else -np.finfo(space.dtype).eps)
     if not (on_host(space.xp.linalg.norm(misses, axis=0)) <= allowed).all():
         return None
     return (long, s, short.conj().T) if is_tall else (short, s, long.conj().T)

@@ -6,7 +6,8 @@ import numpy as np
 
 from sparsegpu.dense import call
 from sparsegpu.matrix.build import with_shared_values
-from sparsegpu.matrix.csr import CSRArray, checked_matrix, checked_order, wrap
+from sparsegpu.matrix.csr import CSRArray, checked_matrix, checked_order, is_matrix, on_one_device, wrap
+from sparsegpu.matrix.methods import products
 from sparsegpu.product.aggregation import check_reduce
 from sparsegpu.product.explanation import describe
 from sparsegpu.product.kernels.sampled import check_factors, sample
@@ -30,22 +31,39 @@ def matmul(
     order: str = "C",
     reduce: str = "sum",
     algorithm: str = "auto",
+    dense: bool = False,
 ) -> Any:
-    """Compute `alpha * a @ b + beta * out`, where one of `a` and `b` is a `CSRArray`.
+    """Compute `alpha * a @ b + beta * out`, where at least one of `a` and `b` is a `CSRArray`.
 
     The dense side may be a vector, a matrix or a stack of matrices. The result is `out`, or a new array of
     the dense side's kind in the layout `order`. `algorithm="cusparse"` runs NVIDIA's routine.
     `reduce` may be `"mean"`, `"max"` or `"min"`, over the stored entries; where there are none, it gives 0.
+
+    If both are sparse, so is the result, unless there is an `out` or `dense` is true.
     """
-    matrix, dense = _sides(a, b)
+    matrix, other = (a, b) if isinstance(a, CSRArray) else _sides(a, b)
 
     def compute(recorder: Recorder | None) -> Any:
+        if is_matrix(other):
+            if (reduce, algorithm) != ("sum", "auto"):
+                raise ValueError(
+                    f"two sparse matrices take no reduce or algorithm, but got {reduce!r} and {algorithm!r}"
+                )
+            return _both_sparse(a, b, out, alpha, beta, checked_order(order), dense)
         product = _either_side(a, b)
         check_reduce(reduce, product.dtype.kind == "c")
         return product.compute(recorder, out, "out", alpha, beta, checked_order(order), algorithm, reduce)
 
     options = "matmul", matrix._transposed, matrix is a, alpha, beta, order, reduce, algorithm
-    return replayed(matrix._storage.replays, options, (dense,), out, compute)
+    return replayed(matrix._storage.replays, options, (other,), out, compute)
+
+
+def _both_sparse(a: Any, b: Any, out: Any, alpha: Any, beta: Any, order: str, dense: bool) -> Any:
+    left, right = on_one_device([a, b], "b")
+    products.check_extents(left, right, "a", "b")
+    if dense or out is not None or beta:  # with no `out`, a beta is refused there
+        return products.to_dense(left, right, out, alpha, beta, order)
+    return wrap(products.to_sparse(left, right, alpha))
 
 
 def csrmm2(

@@ -1,19 +1,23 @@
 """The public matrix class."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+import numbers
+from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
 import scipy
 
 from sparsegpu.dense.elementwise.copy import copy as copy_view
 from sparsegpu.dense.elementwise.copy import copy_to
-from sparsegpu.dense.tiles import Comparison
 from sparsegpu.matrix import exports
 from sparsegpu.matrix.build import build, with_shared_values
 from sparsegpu.matrix.handle import Handle
-from sparsegpu.matrix.methods import arithmetic, comparison, statistics
+from sparsegpu.matrix.methods import functions, products, reshaping
+from sparsegpu.matrix.methods.operands import OTHER, ScalarOperandError, Sparse, checked_out, delivered, number_in
 from sparsegpu.matrix.methods.selection import select
+from sparsegpu.matrix.mixins.elementwise import Elementwise
+from sparsegpu.matrix.mixins.housekeeping import Housekeeping
+from sparsegpu.matrix.mixins.protocols import Protocols
+from sparsegpu.matrix.mixins.reductions import Reductions
 from sparsegpu.matrix.protocol import Matrix
 from sparsegpu.matrix.sources import Source, check_same_shape, is_sparse, listed_exactly, read_source
 from sparsegpu.product.first import first_product
@@ -24,22 +28,18 @@ from sparsegpu.runtime.arrays import View, as_output, as_view, view_of
 from sparsegpu.runtime.arrays.jax import is_traced
 from sparsegpu.runtime.context import context_for
 from sparsegpu.runtime.devices import CPU, Device, resolve
-from sparsegpu.runtime.replay import replayed
+from sparsegpu.runtime.replay import Recorder, replayed
 from sparsegpu.structure.pattern import Pattern
-from sparsegpu.structure.storage import Oriented, Storage
+from sparsegpu.structure.storage import Storage
 from sparsegpu.structure.transposition.transposition import transposition_of
 
 _PICKLE_VERSION = 1
 
 
-def _comparing(how: Comparison) -> Callable[[Any, Any], Any]:
-    return lambda self, other: self._compared(other, how)
+class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
+    """A sparse matrix in compressed sparse row form, on a GPU or the CPU. It follows SciPy's `csr_array`.
 
-
-class CSRArray(Matrix):
-    """A sparse matrix in compressed sparse row form, on a GPU or the CPU.
-
-    `source` is a SciPy, CuPy or PyTorch sparse matrix, a dense 2-D array, `(data, indices, indptr)` or
+    `source` is a SciPy, CuPy or PyTorch sparse matrix, a dense 2-D array, a shape, `(data, indices, indptr)` or
     `(data, (row, col))`. It is validated and never changed. Columns are sorted and duplicates summed;
     explicit zeros stay. `copy=False` shares canonical arrays that are already on the device.
 
@@ -68,6 +68,11 @@ class CSRArray(Matrix):
     def device(self) -> str:
         """`"cpu"` or `"cuda:N"`."""
         return self._storage.device.name
+
+    @property
+    def size(self) -> int:
+        """The stored entries, as in SciPy."""
+        return self.nnz
 
     @property
     def data(self) -> Any:
@@ -108,9 +113,12 @@ class CSRArray(Matrix):
         """A copy in SciPy, where the 16-bit types become float32."""
         return exports.to_scipy(self._pattern(), self._values())
 
-    def toarray(self, order: str = "C") -> Any:
-        """A dense copy on the matrix's device: a CuPy array, or a NumPy one on the CPU."""
-        return exports.to_dense(self._pattern(), self._values(), checked_order(order))
+    def toarray(self, order: str | None = "C", out: Any = None) -> Any:
+        """A dense copy on the matrix's device: a CuPy array, or a NumPy one on the CPU. Or it goes into `out`."""
+        checked_out(out, self.shape, self.dtype, self._storage.device)
+        return delivered(exports.to_dense(self._pattern(), self._values(), checked_order(order or "C")), out)
+
+    todense = toarray
 
     def to_cupy(self) -> Any:
         """A copy as a `cupyx.scipy.sparse.csr_matrix`, where the 16-bit types become float32."""
@@ -120,11 +128,11 @@ class CSRArray(Matrix):
         """A copy as a PyTorch CSR tensor on the matrix's device."""
         return exports.to_torch(self._pattern(), self._values())
 
-    def astype(self, dtype: Any) -> "CSRArray":
-        """A copy with values of another type."""
+    def astype(self, dtype: Any, casting: Any = "unsafe", copy: bool = True) -> "CSRArray":
+        """A copy with values of another type. Without `copy`, a matrix that has the type gives itself."""
         dtype = dtypes.supported(dtype, "dtype")
-        dtypes.check_cast(self.dtype, dtype)
-        return self._holding(copy_to(view_of(self._values()), self._storage.device, dtype))
+        dtypes.check_cast(self.dtype, dtype, casting)
+        return self if dtype == self.dtype and not copy else wrap(functions.cast(self._oriented, dtype))
 
     def to(self, device: Any) -> "CSRArray":
         """The matrix on `device`: itself if it is there already, else a copy."""
@@ -134,10 +142,6 @@ class CSRArray(Matrix):
         source = Source("csr", self.shape, *map(view_of, self._arrays()))
         moved = wrap(build(source, self.dtype, target, copy=True))
         return moved.tuned() if self._is_tuned else moved
-
-    def conj(self) -> "CSRArray":
-        """A copy with conjugated values."""
-        return wrap(arithmetic.conjugated(*self._oriented)) if self.dtype.kind == "c" else self.copy()
 
     def copy(self) -> "CSRArray":
         """A matrix with values of its own. It shares the pattern, unless that is in the user's own arrays."""
@@ -174,54 +178,47 @@ class CSRArray(Matrix):
         """Free the plans and the cached transpose. Products rebuild what they need, without tuning again."""
         self._storage.clear_cache()
 
-    def sum(self, axis: int | None = None) -> Any:
-        """A dense array on the matrix's device. Integers are added in 64 bits."""
-        return statistics.total(*self._oriented, axis)
+    def transpose(self, axes: Any = None, copy: bool = False) -> "CSRArray":
+        """`A.T`, or a copy of it."""
+        if axes is not None and (not hasattr(axes, "__len__") or tuple(axes) != (1, 0)):
+            raise ValueError(f"axes must be None or (1, 0), not {axes!r}")
+        return self.T.copy() if copy else self.T
 
-    def mean(self, axis: int | None = None) -> Any:
-        """Zeros count."""
-        return statistics.mean(*self._oriented, axis)
+    def reshape(self, *shape: Any, order: str = "C", copy: bool = False) -> "CSRArray":
+        """A copy with two other extents. Without `copy`, a matrix that has them gives itself."""
+        extents, order = reshaping.new_shape(self.shape, shape), checked_order(order)
+        return self.tocsr(copy) if extents == self.shape else wrap(reshaping.reshaped(self._oriented, extents, order))
 
-    def var(self, axis: int | None = None) -> Any:
-        """The variance with `ddof=0`. Zeros count."""
-        return statistics.variance(*self._oriented, axis)
+    def eliminate_zeros(self) -> None:
+        """Drop the explicit zeros, in place. If there are any, the matrix gets new arrays and shares none."""
+        if self._is_tuned:
+            raise ValueError("zeros can't be eliminated from a tuned matrix, which is frozen; do so before tuning")
+        if (storage := reshaping.pruned(self._storage)) is not self._storage:
+            storage.reserved = self._storage.reserved
+            (self if self._base is None else self._base)._hold(storage)
 
-    def diagonal(self) -> Any:
-        return statistics.diagonal(self._storage)
+    def nonzero(self) -> tuple[Any, Any]:
+        """The rows and the columns of the elements that are not zero, row by row."""
+        return reshaping.nonzero(self._oriented)
 
-    def multiply(self, v: Any) -> "CSRArray":
-        """With each column scaled by a row vector's element, or each row by a column vector's."""
-        return self * v if np.isscalar(v) else wrap(arithmetic.multiplied(*self._oriented, v))
+    def __getitem__(self, key: Any) -> Any:
+        """A copy of some rows and columns; or one element, or a dense vector of those at pairs of indices."""
+        return self._wrapped(select(self._oriented, self._operand(key)))
 
-    def __getitem__(self, key: Any) -> "CSRArray":
-        """A copy of some rows or columns, chosen by a slice, an index array or a mask."""
-        return wrap(select(*self._oriented, key))
+    def __iter__(self) -> Iterator["CSRArray"]:
+        return map(self.__getitem__, range(self.shape[0]))
 
-    def __mul__(self, scalar: Any) -> "CSRArray":
-        return wrap(arithmetic.scaled(*self._oriented, scalar))
+    def dot(self, other: Any) -> Any:
+        """`A @ other`, or for a scalar `A * other`."""
+        return self @ other if number_in(other) is None else self * other
 
-    __rmul__ = __mul__
+    def matvec(self, x: Any) -> Any:
+        return self @ x
 
-    def __truediv__(self, scalar: Any) -> "CSRArray":
-        return wrap(arithmetic.divided(*self._oriented, scalar))
+    def rmatvec(self, x: Any) -> Any:
+        """The product of the conjugate transpose."""
+        return self.conj(copy=False).T @ x
 
-    def __neg__(self) -> "CSRArray":
-        return wrap(arithmetic.negated(*self._oriented))
-
-    def __add__(self, other: Any) -> "CSRArray":
-        return wrap(arithmetic.added(self._oriented, self._alike(other)._oriented, subtracts=False))
-
-    __radd__ = __add__
-
-    def __sub__(self, other: Any) -> "CSRArray":
-        return wrap(arithmetic.added(self._oriented, self._alike(other)._oriented, subtracts=True))
-
-    def __rsub__(self, other: Any) -> "CSRArray":
-        return self._alike(other) - self
-
-    __eq__, __ne__ = _comparing(Comparison.EQUAL), _comparing(Comparison.NOT_EQUAL)
-    __lt__, __le__ = _comparing(Comparison.LESS), _comparing(Comparison.LESS_EQUAL)
-    __gt__, __ge__ = _comparing(Comparison.GREATER), _comparing(Comparison.GREATER_EQUAL)
     __hash__ = object.__hash__
 
     def __bool__(self) -> bool:
@@ -234,12 +231,6 @@ class CSRArray(Matrix):
                 "to test two matrices for equality, use (A != B).nnz == 0"
             )
         return bool(self._values().any())
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        """Or `numpy.dot` would take the matrix for a scalar, and give an array of matrices."""
-        raise TypeError(
-            "a CSRArray can't be used as a NumPy array; call its toarray() for a dense copy, or get() for SciPy"
-        )
 
     def __copy__(self) -> "CSRArray":
         return self if self._is_tuned else self.copy()
@@ -272,33 +263,38 @@ class CSRArray(Matrix):
         return isinstance(self._storage, TunedStorage)
 
     @property
-    def _oriented(self) -> Oriented:
-        return self._storage, self._transposed
+    def _oriented(self) -> Sparse:
+        return Sparse(self._storage, self._base is not None)
 
     @property
     def _shared_handle(self) -> Handle:
         return self._handle if self._base is None else self._base._handle
 
     def _times(self, other: Any, on_left: bool, name: str, own_name: str) -> Any:
-        matrix = storage, transposed = self._storage, self._base is not None
+        transposed = self._base is not None
         if hasattr(other, "grad_fn"):
             import sparsegpu.torch.calls as calls  # only a program that has tensors pays for this import
 
-            if calls.is_recorded(other):
+            if calls.is_recorded(other) and other.layout is calls.STRIDED:
                 return calls.multiply(self._shared_handle, transposed != on_left, other, on_left)
         elif hasattr(other, "aval") and is_traced(other):
             from sparsegpu.jax.calls import multiply  # as above, for a program that has JAX's tracers
 
-            return multiply(matrix, other, on_left, own_name, name)
+            return multiply((self._storage, transposed), other, on_left, own_name, name)
+        storage = self._storage
         if storage.is_unused and not (transposed or on_left) and (result := first_product(storage, other)) is not None:
             return result
-        return replayed(
-            storage.replays,
-            (transposed, on_left),
-            (other,),
-            None,
-            lambda recorder: product_of(matrix, other, on_left, own_name, name).compute(recorder),
-        )
+
+        def compute(recorder: Recorder | None) -> Any:
+            if isinstance(operand := self._operand(other), Sparse):
+                factors = (operand, self._oriented) if on_left else (self._oriented, operand)
+                products.check_extents(*factors, "the left operand", "the right operand")
+                return wrap(products.to_sparse(*factors))
+            if isinstance(other, numbers.Number):
+                raise ScalarOperandError(f"{name} must be a dense or sparse array, not a scalar; use * to scale")
+            return product_of((storage, transposed), other, on_left, own_name, name).compute(recorder)
+
+        return replayed(storage.replays, (transposed, on_left), (other,), None, compute)
 
     def _hold(self, storage: Storage) -> None:
         self._storage, self._handle = storage, Handle(storage)
@@ -307,27 +303,10 @@ class CSRArray(Matrix):
         self._handle.make_writable()
         return self._storage.expose()
 
-    def _alike(self, other: Any) -> "CSRArray":
-        """The other side of a sum or a comparison."""
-        if not isinstance(other, CSRArray) and not is_sparse(other):
-            raise TypeError(f"the other operand must be a sparse matrix, not {type(other).__name__}")
-        if tuple(other.shape) != self.shape:
-            raise ValueError(f"the other operand has the shape {tuple(other.shape)}, but the matrix has {self.shape}")
-        if isinstance(other, CSRArray) and other.device != self.device:
-            raise ValueError(f"the other operand is on {other.device}, but the matrix is on {self.device}")
-        return other if isinstance(other, CSRArray) else CSRArray(other, device=self.device)
+    def _operand(self, other: Any) -> Any:
+        return on_one_device([self, other], OTHER)[1] if is_matrix(other) else other
 
-    def _compared(self, other: Any, how: Comparison) -> Any:
-        is_equality = how in (Comparison.EQUAL, Comparison.NOT_EQUAL)
-        if other is None and is_equality:  # some versions of torch.compile take NotImplemented for true
-            return how is Comparison.NOT_EQUAL
-        if isinstance(other, CSRArray) or is_sparse(other):
-            if tuple(other.shape) != self.shape and is_equality:
-                return how is Comparison.NOT_EQUAL  # as in SciPy
-            return wrap(comparison.with_matrix(self._oriented, self._alike(other)._oriented, how))
-        if not comparison.has_elements(other):
-            return NotImplemented
-        result = comparison.with_dense(self._oriented, other, how)
+    def _wrapped(self, result: Any) -> Any:
         return wrap(result) if isinstance(result, Storage) else result
 
     def _pattern(self) -> Pattern:
@@ -338,9 +317,6 @@ class CSRArray(Matrix):
 
     def _arrays(self) -> tuple[Any, Any, Any]:
         return self._values(), self._pattern().indices, self._pattern().indptr
-
-    def _holding(self, values: Any) -> "CSRArray":
-        return wrap(Storage(self._pattern(), values))
 
     def _checked_values(self, values: Any, name: str) -> View:
         view = as_view(values, name)
@@ -356,6 +332,23 @@ def wrap(storage: Storage, is_copy: bool = True) -> CSRArray:
     matrix = object.__new__(CSRArray)
     matrix._hold(storage)
     return matrix
+
+
+def is_matrix(operand: Any) -> bool:
+    """Whether it is a sparse one: ours, SciPy's, CuPy's or PyTorch's."""
+    return isinstance(operand, CSRArray) or is_sparse(operand)
+
+
+def on_one_device(sources: list[Any], name: str) -> list[Sparse]:
+    """Those that are no `CSRArray` become one, on the device of those that are."""
+    devices = list(dict.fromkeys(it.device for it in sources if isinstance(it, CSRArray)))
+    if len(devices) > 1:
+        raise ValueError(f"{name} is on {devices[1]}, but the matrix is on {devices[0]}")
+    matrices = []
+    for source in sources:
+        matrices.append(source if isinstance(source, CSRArray) else CSRArray(source, device=next(iter(devices), None)))
+        devices.append(matrices[-1].device)
+    return [matrix._oriented for matrix in matrices]
 
 
 def checked_matrix(matrix: Any, name: str) -> CSRArray:

@@ -11,7 +11,8 @@ from sparsegpu.runtime.context import context_for
 from sparsegpu.runtime.devices import CPU, Device, resolve
 from sparsegpu.runtime.driver import Deferred
 from sparsegpu.runtime.dtypes import INT64, DType
-from sparsegpu.structure.pattern import Pattern, entry_rows
+from sparsegpu.structure.entries import filled
+from sparsegpu.structure.pattern import Pattern
 
 _cupy_sparse = Deferred("cupyx.scipy.sparse")
 
@@ -32,10 +33,7 @@ def to_scipy(pattern: Pattern, values: Any) -> "scipy.sparse.csr_array":
 def to_dense(pattern: Pattern, values: Any, order: str) -> Any:
     with context_for(pattern.device) as context:
         context.uses(pattern)
-        dense = pattern.device.xp.zeros(pattern.shape, values.dtype, order=order)
-        if pattern.nnz:
-            dense[entry_rows(pattern.indptr, pattern.device), pattern.indices] = values
-        return dense
+        return filled((pattern, values), order)
 
 
 def to_cupy(pattern: Pattern, values: Any) -> Any:

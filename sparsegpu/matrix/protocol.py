@@ -2,15 +2,22 @@
 
 from typing import Any, ClassVar, Self, cast
 
-from sparsegpu.matrix.methods.comparison import has_elements
+from sparsegpu.matrix.methods.operands import has_elements
 from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.dtypes import DType
 
 
-class Matrix:
-    __array_ufunc__ = None  # makes NumPy, CuPy and Dask leave `X @ A` to us
+class _StorageOfBase:
+    """A transposed view holds none itself, since its base's may be replaced."""
 
-    _storage: Any  # which its transposed view shares, and which has the `shape`, `dtype` and `nnz`
+    def __get__(self, view: Any, kind: type) -> Any:
+        return self if view is None else view._base._storage
+
+
+class Matrix:
+    __array_ufunc__: Any = None  # makes NumPy, CuPy and Dask leave `X @ A` to us
+
+    _storage: Any = _StorageOfBase()  # which has the `shape`, `dtype` and `nnz`
     _base: Self | None = None  # the matrix of which this is the transposed view
     _view_class: ClassVar[Any]  # our own: a user's subclass may need attributes that a view would lack
 
@@ -42,7 +49,7 @@ class Matrix:
         if self._base is not None:
             return self._base
         view: Self = object.__new__(self._view_class)
-        view._storage, view._base = self._storage, self
+        view._base = self
         return view
 
     def __matmul__(self, other: Any) -> Any:

@@ -28,7 +28,10 @@ class Source:
 
 def read_source(source: Any, shape: Any, dtype: DType | None = None) -> Source:
     """`dtype` is the one that the values are to get."""
-    wanted = None if shape is None else _checked_shape(shape)
+    wanted = None if shape is None else checked_shape(shape)
+    if isinstance(source, tuple) and len(source) == 2 and all(np.isscalar(it) for it in source):
+        check_same_shape(wanted, extents := checked_shape(source))
+        return _compressed("csr", np.zeros(0), np.zeros(0, int), np.zeros(extents[0] + 1, np.int32), extents)
     if isinstance(source, tuple):
         return _from_tuple(
             (listed_exactly(source[0], dtype), *source[1:]) if source and dtype is not None else source, wanted
@@ -40,8 +43,8 @@ def read_source(source: Any, shape: Any, dtype: DType | None = None) -> Source:
         found = _from_dense(as_view(listed_exactly(source, dtype), "source"))
     else:
         raise TypeError(
-            "source must be a sparse matrix, a dense 2-D array, (data, indices, indptr) or (data, (row, col)), "
-            f"not {type(source).__name__}"
+            "source must be a sparse matrix, a dense 2-D array, a shape, (data, indices, indptr) or "
+            f"(data, (row, col)), not {type(source).__name__}"
         )
     check_same_shape(wanted, found.shape)
     return found
@@ -68,8 +71,8 @@ def listed_exactly(values: Any, dtype: DType | None) -> Any:
 
 
 def check_same_shape(wanted: Any, found: tuple[int, int]) -> None:
-    if wanted is not None and _checked_shape(wanted) != found:
-        raise ValueError(f"shape is {_checked_shape(wanted)}, but source has the shape {found}")
+    if wanted is not None and checked_shape(wanted) != found:
+        raise ValueError(f"shape is {checked_shape(wanted)}, but source has the shape {found}")
 
 
 def positive(number: Any, name: str) -> int:
@@ -80,7 +83,7 @@ def positive(number: Any, name: str) -> int:
     return operator.index(number)
 
 
-def _checked_shape(shape: Any) -> tuple[int, int]:
+def checked_shape(shape: Any) -> tuple[int, int]:
     try:
         extents = tuple(map(operator.index, shape))
     except TypeError:
@@ -137,7 +140,7 @@ def _from_tuple(source: tuple[Any, ...], shape: tuple[int, int] | None) -> Sourc
         return _compressed("csr", source[0], source[1], source[2], shape)
     if len(source) == 2 and hasattr(source[1], "__len__") and len(source[1]) == 2:
         return _coordinates(source[0], source[1][0], source[1][1], shape)
-    raise ValueError("source, as a tuple, must be (data, indices, indptr) or (data, (row, col))")
+    raise ValueError("source, as a tuple, must be a shape, (data, indices, indptr) or (data, (row, col))")
 
 
 def _from_sparse(shape: tuple[int, int], parts: Any) -> Source:

@@ -153,9 +153,11 @@ def same_kind(source: DType, target: DType) -> bool:
     return bool(np.can_cast(widened(source), widened(target), "same_kind"))
 
 
-def check_cast(source: DType, target: DType) -> None:
+def check_cast(source: DType, target: DType, casting: Any = "unsafe") -> None:
     if source.kind == "c" and target.kind != "c":
         raise TypeError(f"dtype is {target}, which would discard the imaginary part of {source} values")
+    if casting != "unsafe" and source != target and not np.can_cast(source, target, casting):
+        raise TypeError(f"dtype is {target}, to which {source} can't be cast by the rule {casting!r}")
 
 
 def scalar(value: Any, dtype: DType, argument: str) -> Scalar:

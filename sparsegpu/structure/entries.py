@@ -3,22 +3,19 @@
 from typing import Any
 
 import numpy as np
+import scipy
 
 from sparsegpu.dense.elementwise.copy import copy_to
-from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
-from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.driver import cupy
-from sparsegpu.runtime.dtypes import INT64, DType
-from sparsegpu.runtime.jit.kernels import BLOCK, WARP, Launch, grid_for, kernel_template
-from sparsegpu.structure.pattern import Pattern, entry_rows, row_table
-from sparsegpu.structure.storage import Storage
-from sparsegpu.structure.validation import validated_pattern
+from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.jit.kernels import WARP, Launch, grid_for, kernel_template
+from sparsegpu.structure.pattern import Entries, Pattern, entry_rows, index_type, row_table
+from sparsegpu.structure.row_lengths import RowLengths
+from sparsegpu.structure.validation import measure
 
-MARK_ROWS, PAIR_ENTRIES, FIND_ENTRIES = (
-    kernel_template(__file__, name) for name in ("mark_rows", "pair_entries", "find_entries")
-)
+MARK_ROWS, FIND_ENTRIES = kernel_template(__file__, "mark_rows"), kernel_template(__file__, "find_entries")
 
 
 def _marks(context: LaunchContext, pattern: Pattern) -> Any:
@@ -28,62 +25,61 @@ def _marks(context: LaunchContext, pattern: Pattern) -> Any:
     return marks
 
 
-def marked(context: LaunchContext, pattern: Pattern) -> dict[str, Any]:
-    """`Marked` in searching.cuh, for a pattern with entries."""
-    marks = row_table(context, pattern, _marks)
+def marked(context: LaunchContext, pattern: Pattern, has_rows: bool = True) -> dict[str, Any]:
+    """`Marked` in searching.cuh. Without `has_rows`, it can't tell an entry's row."""
+    marks = row_table(context, pattern, _marks) if has_rows else None
     return {"indices": pattern.indices, "indptr": pattern.indptr, "marks": marks, "nnz": pattern.nnz}
 
 
-def _paired_on_cpu(
-    _: LaunchContext, pattern: Pattern, values: Any, vector: Any, by_row: bool, dtype: DType, deviates: bool
-) -> Any:
-    compute = vector.dtype if deviates else dtypes.sum_type(dtype)
-    with np.errstate(all="ignore"):
-        own = values.astype(compute)
-        other = vector[entry_rows(pattern.indptr, pattern.device) if by_row else pattern.indices].astype(compute)
-        return (abs(own - other) ** 2 if deviates else own * other).astype(dtype)
+def _elements_on_cpu(_: LaunchContext, entries: Entries, rows: Any, columns: Any) -> Any:
+    (pattern, values), found = entries, np.zeros(len(rows), entries[1].dtype)
+    if len(rows):
+        places = numbered(pattern)[rows, columns]
+        found[places > 0] = values[places[places > 0] - 1]
+    return found
 
 
-@with_cpu_twin(_paired_on_cpu)
-def paired(
-    context: LaunchContext, pattern: Pattern, values: Any, vector: Any, by_row: bool, dtype: DType, deviates: bool
-) -> Any:
-    """Each value times its row's or column's element of `vector`, or its squared distance from it."""
-    out = cupy.ndarray(pattern.nnz, dtype)
-    if pattern.nnz:
-        types = values.dtype, vector.dtype, vector.dtype if deviates else dtypes.sum_type(dtype), dtype
-        pair = Launch(PAIR_ENTRIES(*pattern.index_types, *types, deviates), grid_for(pattern.nnz, 2 * BLOCK))
-        pair(context, structure=marked(context, pattern), values=values, vector=vector, out=out, by_row=by_row)
-    return out
+@with_cpu_twin(_elements_on_cpu)
+def elements(context: LaunchContext, entries: Entries, rows: Any, columns: Any) -> Any:
+    """The element at each row and column, which are contiguous int64 and in range."""
+    (pattern, values), found = entries, cupy.ndarray(len(rows), entries[1].dtype)
+    search = Launch(FIND_ENTRIES(*pattern.index_types, values.dtype), grid_for(len(rows)), count=len(rows), found=found)
+    search(context, indices=pattern.indices, indptr=pattern.indptr, values=values, rows=rows, columns=columns)
+    return found
 
 
-def _find_on_cpu(_: LaunchContext, pattern: Pattern, rows: Any, columns: Any) -> tuple[Any, Any]:
-    kind = [("row", INT64), ("column", INT64)]
-    own = np.rec.fromarrays([entry_rows(pattern.indptr, pattern.device), pattern.indices], kind)
-    low, high = (own.searchsorted(np.rec.fromarrays([rows, columns], kind), side) for side in ("left", "right"))
-    return low, low < high
+def numbered(pattern: Pattern) -> Any:
+    """For a pattern on the CPU: SciPy's matrix of each entry's place, counted from 1."""
+    return scipy.sparse.csr_array((np.arange(1, pattern.nnz + 1), pattern.indices, pattern.indptr), pattern.shape)
 
 
-@with_cpu_twin(_find_on_cpu)
-def find(context: LaunchContext, pattern: Pattern, rows: Any, columns: Any) -> tuple[Any, Any]:
-    """Where each (row, column) is among the entries, or would be inserted; and whether it is there."""
-    count, rows, columns = len(rows), rows.astype(INT64, copy=False), columns.astype(INT64, copy=False)
-    places, found = cupy.ndarray(count, INT64), cupy.ndarray(count, bool)
-    search = Launch(FIND_ENTRIES(*pattern.index_types), grid_for(count), indices=pattern.indices, indptr=pattern.indptr)
-    search(context, rows=rows, columns=columns, places=places, found=found, count=count)
-    return places, found
-
-
-def derived(shape: tuple[int, int], values: Any, indices: Any, indptr: Any, device: Device) -> Storage:
+def derived(context: LaunchContext, shape: tuple[int, int], indices: Any, indptr: Any) -> Pattern:
     """From new arrays that are canonical by construction."""
-    return Storage(validated_pattern(shape, indices, indptr, device), values)
+    return with_lengths(context, shape, indices, indptr, measure(context, indptr))
 
 
-def filtered(values: Any, indices: Any, indptr: Any, keep: Any, device: Device) -> tuple[Any, Any, Any]:
-    """Only the entries that the mask keeps."""
-    xp = device.xp
-    kept = xp.flatnonzero(keep)
-    return values[kept], indices[kept], xp.searchsorted(kept, indptr) if len(kept) else xp.zeros_like(indptr)
+def with_lengths(
+    context: LaunchContext, shape: tuple[int, int], indices: Any, indptr: Any, lengths: RowLengths
+) -> Pattern:
+    indices, offset = indices.astype(index_type(shape[1]), copy=False), index_type(lengths.nnz, shape[0])
+    return Pattern(shape, indices, indptr.astype(offset, copy=False), lengths, context.device)
+
+
+def no_entries(context: LaunchContext, shape: tuple[int, int], dtype: DType) -> Entries:
+    xp = context.device.xp
+    indices, indptr = xp.zeros(0, index_type(shape[1])), xp.zeros(shape[0] + 1, index_type(shape[0]))
+    return derived(context, shape, indices, indptr), xp.zeros(0, dtype)
+
+
+def filled(entries: Entries, order: str = "C", background: Any = 0) -> Any:
+    """As a dense array, with `background` where there is no entry."""
+    (pattern, values), xp = entries, entries[0].device.xp
+    dense = xp.zeros(pattern.shape, values.dtype, order=order)
+    if background != 0:  # an array keeps a denormal
+        dense[...] = xp.asarray(np.array(background, values.dtype))
+    if pattern.nnz:
+        dense[entry_rows(pattern.indptr, pattern.device), pattern.indices] = values
+    return dense
 
 
 def is_nonzero(values: View) -> Any:

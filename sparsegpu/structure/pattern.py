@@ -93,6 +93,9 @@ class Pattern(Resource):
             storage.forget_replays()
 
 
+Entries = tuple[Pattern, Any]  # with contiguous values, as an array of the device's namespace
+
+
 def made_to_last(source: Resource, make: Callable[[LaunchContext], Made], caller: LaunchContext | None) -> Made:
     """What `make` derives from `source`, on CuPy's stream. If that is the caller's, only other streams wait."""
     if caller:

@@ -17,6 +17,20 @@ __device__ Row row_holding(int64 entry, const Offset* indptr, Row low, Row high)
   return low;
 }
 
+// The first of the entries from `begin` to `end` that is in this column or a later one, or else `end`.
+template <class Index, class Offset>
+__device__ Offset first_from(Index column, const Index* indices, Offset begin, Offset end) {
+  while (begin < end) {
+    const Offset middle = begin + (end - begin) / 2;
+    if (read_only(indices + middle) < column) {
+      begin = middle + 1;
+    } else {
+      end = middle;
+    }
+  }
+  return begin;
+}
+
 // A structure, with the row of every kWarp-th entry marked.
 template <class Index, class Offset>
 struct Marked {

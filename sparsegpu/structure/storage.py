@@ -12,7 +12,7 @@ from sparsegpu.runtime.arrays import CUPY, Library, View, view_of
 from sparsegpu.runtime.context import LaunchContext, open_context
 from sparsegpu.runtime.devices import CPU
 from sparsegpu.runtime.replay import Recorder, Replays
-from sparsegpu.structure.pattern import Cache, Held, Pattern, made_to_last
+from sparsegpu.structure.pattern import Cache, Entries, Held, Pattern, made_to_last
 from sparsegpu.structure.transposition.transposition import transposition_of
 
 
@@ -101,14 +101,18 @@ class Storage:
 
     @contextlib.contextmanager
     def working(self, *inputs: object) -> Iterator[LaunchContext]:
-        """For work in the array namespace that is complete on exit. It follows the streams of any views given."""
+        """For work in the array namespace that is complete on exit. It follows any views and storages given."""
         libraries = [view.library for view in inputs if isinstance(view, View) and view.device == self.device]
+        for other in inputs:
+            if isinstance(other, Storage):
+                other.check_borrowed()
+                libraries += other.writers
         with self.context(CUPY, *libraries) as context:
-            context.refuse_capture("only products can be")
+            context.refuse_capture("only products with a dense operand can be")
             yield context
             context.synchronize()
 
-    def entries(self, transposed: bool) -> tuple[Pattern, Any]:
+    def entries(self, transposed: bool) -> Entries:
         """The pattern and its contiguous values, to be read while `working`."""
         if not transposed and self.values.view.is_c_contiguous():
             return self.pattern, self.values.array

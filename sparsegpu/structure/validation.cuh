@@ -2,14 +2,15 @@
 //
 // Threads take turns over the entries, then over the rows. Columns are sorted and distinct exactly when
 // every entry that is not above its predecessor starts a row, so both kinds are counted and compared.
-// The last block to end hands the report to the host, and leaves zeros for the next launch.
+// With `measures_only`, no index is read. The last block to end hands the report to the host, and leaves
+// zeros for the next launch.
 #pragma once
 #include "structure/row_lengths.cuh"
 
 struct Report {  // starts as zeros
   uint64 faults;
   uint64 falls_inside_rows;
-  uint64 longest;
+  uint64 nnz, longest;
   uint64 counts[kLengthBuckets];
   uint64 ended_blocks;
 };
@@ -19,7 +20,7 @@ struct ValidationArguments {
   const Index* indices;
   const Offset* indptr;
   Report *report, *on_host;
-  int64 rows, columns, nnz;
+  int64 rows, columns, nnz, measures_only;
 };
 
 template <class Index, class Offset>
@@ -30,7 +31,8 @@ __global__ void __launch_bounds__(kBlock) validate(const __grid_constant__ Valid
   if (threadIdx.x == 0) block_falls = block_longest = 0;
   __syncthreads();
 
-  bool fault = grid_thread() == 0 && (a.indptr[0] != 0 || a.indptr[a.rows] != a.nnz);
+  bool fault = !a.measures_only && grid_thread() == 0 && (a.indptr[0] != 0 || a.indptr[a.rows] != a.nnz);
+  if (grid_thread() == 0) atomicAdd(&a.report->nnz, uint64(a.indptr[a.rows]));
   int64 falls = 0, longest = 0;
 
   constexpr int kInFlight = 8;
@@ -51,11 +53,11 @@ __global__ void __launch_bounds__(kBlock) validate(const __grid_constant__ Valid
 
   for (int64 row = grid_thread(); row < a.rows; row += grid_stride()) {
     const int64 begin = a.indptr[row], end = a.indptr[row + 1];
-    if (begin < 0 || end < begin || end > a.nnz) {
+    if (begin < 0 || end < begin || (end > a.nnz && !a.measures_only)) {
       fault = true;
       continue;
     }
-    if (0 < begin && begin < end) falls -= a.indices[begin] <= a.indices[begin - 1];
+    if (!a.measures_only && 0 < begin && begin < end) falls -= a.indices[begin] <= a.indices[begin - 1];
     longest = max(longest, end - begin);
     atomicAdd(&counts[bucket_of(end - begin)], 1);
   }

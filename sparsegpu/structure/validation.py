@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsegpu.runtime.context import LaunchContext, Step, open_context
+from sparsegpu.runtime.context import LaunchContext, Step, open_context, with_cpu_twin
 from sparsegpu.runtime.devices import CPU, Device
 from sparsegpu.runtime.driver import checked, cuda
-from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.dtypes import INT32, DType
 from sparsegpu.runtime.jit.kernels import BLOCK, Launch, kernel_template
 from sparsegpu.runtime.lifetimes import outside_capture
 from sparsegpu.structure.pattern import Pattern, index_type
 from sparsegpu.structure.row_lengths import FIRST_BUCKET, LENGTH_BUCKETS, RowLengths
 
 VALIDATE = kernel_template(__file__, "validate")
-_REPORT = struct.Struct(f"{4 + LENGTH_BUCKETS}q")  # `Report` in validation.cuh
+_REPORT = struct.Struct(f"{5 + LENGTH_BUCKETS}q")  # `Report` in validation.cuh
 _PORTABLE_AND_MAPPED = 3  # flags of cuMemHostAlloc
 
 
@@ -60,10 +60,14 @@ def _validate_on_cpu(indices: Any, indptr: Any, shape: tuple[int, int]) -> Valid
     rises = np.ones(len(indices) + 1, bool)
     rises[1:-1] = indices[1:] > indices[:-1]
     rises[indptr] = True
+    return Validation(bool(rises.all()), _measure_on_cpu(None, indptr))
+
+
+def _measure_on_cpu(_: LaunchContext | None, indptr: Any) -> RowLengths:
     lengths = np.diff(indptr)
     buckets = np.searchsorted(1 << np.arange(LENGTH_BUCKETS - 1), lengths).clip(min=FIRST_BUCKET)
     counts = tuple(np.bincount(buckets, minlength=LENGTH_BUCKETS).tolist())
-    return Validation(bool(rises.all()), RowLengths(shape[0], len(indices), int(lengths.max(initial=0)), counts))
+    return RowLengths(len(lengths), int(indptr[-1]), int(lengths.max(initial=0)), counts)
 
 
 class _Report:
@@ -82,7 +86,7 @@ _idle_reports: dict[Device, list[_Report]] = {}  # only ever as many as were onc
 
 @functools.lru_cache(maxsize=256)
 def _step(device: Device, index: DType, offset: DType, blocks: int) -> Step:
-    names = "indices", "indptr", "report", "on_host", "rows", "columns", "nnz"
+    names = "indices", "indptr", "report", "on_host", "rows", "columns", "nnz", "measures_only"
     return Launch(VALIDATE(index, offset), (blocks, 1, 1)).as_step(device, names)
 
 
@@ -90,15 +94,28 @@ def validate(context: LaunchContext, indices: Any, indptr: Any, shape: tuple[int
     """Starts on it. The function that this gives waits for the context's stream, and may raise a ValueError."""
     if context.device is CPU:
         return functools.partial(_validate_on_cpu, indices, indptr, shape)
+    return _start(context, indices, indptr, shape)
+
+
+@with_cpu_twin(_measure_on_cpu)
+def measure(context: LaunchContext, indptr: Any) -> RowLengths:
+    """For an `indptr` of our own making. It waits for the context's stream."""
+    return _start(context, None, indptr, (len(indptr) - 1, 0))().lengths
+
+
+def _start(context: LaunchContext, indices: Any, indptr: Any, shape: tuple[int, int]) -> Callable[[], Validation]:
     context.refuse_capture("it validates a matrix, and waits for the verdict")
-    (rows, columns), nnz, idle = shape, len(indices), _idle_reports.setdefault(context.device, [])
+    (rows, columns), idle = shape, _idle_reports.setdefault(context.device, [])
+    address, nnz, index = (0, 0, INT32) if indices is None else (indices.data.ptr, len(indices), indices.dtype)
     try:
         report = idle.pop()
     except IndexError:
         report = _Report(context)
     threads = min(max(rows, nnz // 8), context.device.hardware.threads - 1)
-    check = _step(context.device, indices.dtype, indptr.dtype, threads // BLOCK + 1)
-    check(context.stream, (indices.data.ptr, indptr.data.ptr, report.counters, report.on_host, rows, columns, nnz))
+    check = _step(context.device, index, indptr.dtype, threads // BLOCK + 1)
+    check(
+        context.stream, (address, indptr.data.ptr, report.counters, report.on_host, rows, columns, nnz, indices is None)
+    )
 
     def verdict() -> Validation:
         context.synchronize()
@@ -106,6 +123,6 @@ def validate(context: LaunchContext, indices: Any, indptr: Any, shape: tuple[int
         idle.append(report)
         if found[0]:  # the host's check can say what is wrong
             return _validate_on_cpu(indices.get(), indptr.get(), shape)
-        return Validation(found[1] == 0, RowLengths(rows, nnz, found[2], found[3:-1]))
+        return Validation(found[1] == 0, RowLengths(rows, found[2], found[3], found[4:-1]))
 
     return verdict

@@ -29,6 +29,9 @@ def _follow_writes(number: int) -> None:
     follow_writes(number)
 
 
+STRIDED = torch.strided
+
+
 def is_recorded(tensor: Tensor) -> bool:
     """Whether a product with it must go through an operator: for autograd, autocast, a transform or a tracer."""
     return (

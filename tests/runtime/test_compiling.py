@@ -16,6 +16,10 @@ from every_kernel import kernel_names
 from support import BFLOAT16, EXACT, FLOATING, run_script
 from tensors import E4M3, E5M2, layout
 
+from sparsegpu.algebra import filtering, mapping, stacking
+from sparsegpu.algebra.reducing import columns
+from sparsegpu.algebra.reducing import rows as row_folds
+from sparsegpu.algebra.spgemm import to_dense, to_sparse
 from sparsegpu.cusparse import csr2dense
 from sparsegpu.dense.contraction.pairing import pair
 from sparsegpu.dense.contraction.skinny import plan_skinny
@@ -23,7 +27,7 @@ from sparsegpu.dense.elementwise.copy import plan_move
 from sparsegpu.dense.elementwise.elementwise import plan_elementwise
 from sparsegpu.dense.integers.integers import OPERATE
 from sparsegpu.dense.reduction.reduction import plan_reduction
-from sparsegpu.dense.tiles.operators import Binary, Comparison, Unary
+from sparsegpu.dense.tiles.operators import Arithmetic, Binary, Comparison, Function, Unary
 from sparsegpu.dense.tiles.space import merged_axes
 from sparsegpu.dense.tiles.terms import Form
 from sparsegpu.graph.kernels import adjacency
@@ -107,8 +111,6 @@ def workload_instances():
         )
         yield sampled.SAMPLE(*types, sums, dtype, False, *sampled.choose_shape(9999, 1, False, True, dtype == HALF))
         yield sampled.PICK_ENTRIES(index, index, dtypes.widened(dtype), dtype)
-        yield entries.PAIR_ENTRIES(*types, dtype, sums, dtype, False)
-        yield entries.PAIR_ENTRIES(*types, *[dtypes.precise(dtype)] * 2, dtypes.FLOAT64, True)
         yield selection.COPY_ROWS(dtype, index, index, INT32)
         yield rows(dtype, index)
         if dtype != COMPLEX:
@@ -116,7 +118,35 @@ def workload_instances():
             yield from gathers(dtype, dtype, dtype, index, reduction=Reduction("min", index))
     yield from gathers(FLOAT32, FLOAT32, FLOAT32, reduction=Reduction("gradient", INT32), strided=True)
     yield from (csr2dense.FILL_ROWS(COMPLEX), entries.MARK_ROWS(INT32))
-    yield from (selection.MEASURE_ROWS(INT32), entries.FIND_ENTRIES(INT32, INT64))
+    yield from (selection.MEASURE_ROWS(INT32), entries.FIND_ENTRIES(INT32, INT64, HALF))
+
+
+def algebra_instances():
+    for dtype, index in (EXACT[0], INT32), (EXACT[1], INT64), (HALF, INT32), (COMPLEX, INT64):
+        sums, real = dtypes.sum_type(dtype), dtypes.real(dtype)
+        yield mapping.PAIR_ENTRIES(index, index, dtype, dtype, sums, dtype, int(Binary.MUL))
+        yield stacking.PLACE_BLOCK(dtype, INT32, index, COMPLEX, index, INT64)
+        types = template("FilterTypes", dtype, index, dtype, INT32, index, dtype, index, index)
+        yield filtering.COUNT_KEPT(types, dtype == HALF)
+        maximum = template("Merged", int(Binary.MAX), dtypes.widened(dtype), False)
+        for rule in maximum, *{"b": ["Nonzero<true>"], "i": ["Between<true>"]}.get(dtype.kind, ["Renumbered<false>"]):
+            yield from (filtering.MARK_KEPT(types, rule), filtering.PLACE_KEPT(types, rule))
+        total = "Sum<0, double>", real, dtypes.FLOAT64, index
+        least = template("Extreme", "Order<7, true>", real), real, real, index
+        for fold in total, least:
+            yield from (columns.ADD_TO_COLUMNS(*fold, False), columns.FINISH_COLUMNS(*fold))
+        yield from (columns.ADD_TO_COLUMNS(*total, True), row_folds.FOLD_CHUNKS(*total, index))
+        yield row_folds.FOLD_ROWS(template("Extreme", "Order<6, false>", dtype, True), dtype, INT64, index, index)
+        types = template("FactorTypes", dtype, sums, *[index] * 4)
+        yield from (to_dense.ADD_SLABS(types, dtype, index == INT64), to_dense.MIRROR(dtype))
+        yield from (to_sparse.COUNT_TERMS(types), to_sparse.ADD_STRETCHES(types, index))
+        yield from (to_sparse.RANK_ROWS(types, index, True), to_sparse.MERGE_ROWS(types, index, True, 8))
+        yield to_sparse.MARK_COLUMNS(types, index, index == INT64)
+    for dtype in FLOAT32, COMPLEX:
+        line = layout((9,), dtype)
+        for function in Function.LOG1P, Function.EXPM1, Function.SIGN, Function.RINT:
+            forms = (Form(line, function, False),) * 3
+            yield plan_elementwise((9,), line, forms, (Arithmetic.POWER, Arithmetic.DIVIDE), dtype).instance
 
 
 def graph_instances():
@@ -178,6 +208,7 @@ def instances():
     yield from gathers(HALF, BFLOAT16, HALF)
     yield from dense_instances()
     yield from workload_instances()
+    yield from algebra_instances()
     yield from graph_instances()
     for index in (INT32, INT64):
         yield validation.VALIDATE(index, index)

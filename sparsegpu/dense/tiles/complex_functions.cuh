@@ -25,6 +25,27 @@ __device__ inline Complex128 reciprocal(Complex128 z) {
   return is_flat ? Complex128{scale, -ratio * scale} : Complex128{ratio * scale, -scale};
 }
 
+template <class Real>
+__device__ Real quotient(Real a, Real b) {
+  return a / b;
+}
+
+// Scaled by the divisor's larger part, so that no square overflows.
+template <class Real>
+__device__ Complex<Real> quotient(Complex<Real> a, Complex<Real> b) {
+  if (b.re == 0 && b.im == 0) return {a.re / fabs(b.re), a.im / fabs(b.re)};
+  if (fabs(b.re) < fabs(b.im)) a = {a.im, -a.re}, b = {b.im, -b.re};
+  const Real ratio = b.im / b.re, divisor = b.re + b.im * ratio;
+  return {(a.re + a.im * ratio) / divisor, (a.im - a.re * ratio) / divisor};
+}
+
+// On the unit circle, or 0.
+__device__ inline Complex128 direction(Complex128 z) {
+  if (isinf(z.re) != isinf(z.im)) return isinf(z.re) ? Complex128{copysign(1.0, z.re), 0} : Complex128{0, copysign(1.0, z.im)};
+  const double size = hypot(z.re, z.im);
+  return size == 0 ? Complex128{} : Complex128{z.re / size, z.im / size};
+}
+
 __device__ inline Complex128 sqrt(Complex128 z) {
   if (isinf(z.im)) return {fabs(z.im), z.im};
   if (z.re == 0 && z.im == 0) return {0, z.im};
@@ -52,6 +73,17 @@ __device__ inline Complex128 log(Complex128 z) {
                       : major > 0.5 && major < 2 ? log1p(fma(major - 1, major + 1, minor * minor)) / 2
                                                  : log(hypot(z.re, z.im));
   return {z.re != z.re || z.im != z.im ? hypot(z.re, z.im) : size, atan2(z.im, z.re)};
+}
+
+__device__ inline Complex128 log1p(Complex128 z) {
+  if (!(fabs(z.re) < 0.5 && fabs(z.im) < 0.5)) return log(Complex128{1 + z.re, z.im});
+  return {log1p(fma(z.re, 2 + z.re, z.im * z.im)) / 2, atan2(z.im, 1 + z.re)};
+}
+
+__device__ inline Complex128 expm1(Complex128 z) {
+  const Complex128 whole = exp(z);
+  const double half = sin(z.im / 2);
+  return {z.re < 1 ? expm1(z.re) * cos(z.im) - 2 * half * half : whole.re - 1, whole.im};
 }
 
 template <class Real>

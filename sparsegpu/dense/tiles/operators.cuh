@@ -3,11 +3,16 @@
 #include "dense/tiles/complex_functions.cuh"
 
 enum Binary { kKeepLeft = 0, kAdd = 3, kMul = 5, kMax = 6, kMin = 7 };
+enum Arithmetic { kSubtract = 48, kDivide, kPower, kHypot };
 enum Comparison { kEqual = 64, kNotEqual, kLess, kLessEqual, kGreater, kGreaterEqual };
 enum Unary {
   kIdentity = 1, kSqrt = 2, kRelu = 8, kConj, kRcp, kSigmoid, kTanh, kExp = 22, kLog, kAbs, kNeg, kSin, kCos, kTan,
   kSinh, kCosh, kAsin, kAcos, kAtan, kAsinh, kAcosh, kAtanh, kCeil, kFloor
 };
+enum Function { kLog1p = 80, kExpm1, kSign, kRint, kTrunc };
+
+template <class T>
+constexpr bool kIsReal = kSame<T, float> || kSame<T, double>;
 
 // Complex numbers are in NumPy's order: by their real parts, then their imaginary ones.
 template <int kOperator, class T>
@@ -22,13 +27,45 @@ __device__ bool compare(T a, T b) {
   else return kOperator == kEqual ? a == b : kOperator == kLess ? a < b : a <= b;
 }
 
+// By squaring. A whole exponent is never negative.
+template <class T>
+__device__ T whole_power(T base, uint64 exponent) {
+  for (; exponent && exponent % 2 == 0; exponent /= 2) base = T(base * base);
+  T power = exponent ? base : convert<T>(1);
+  while (exponent /= 2) {
+    base = T(base * base);
+    if (exponent % 2) power = T(power * base);
+  }
+  return power;
+}
+
+// Floats are raised in double precision, so that a power of a float32 is exact where it can be.
+template <class T>
+__device__ __noinline__ T power(T base, T exponent) {
+  if constexpr (kIsComplex<T>) {
+    const Complex128 z = convert<Complex128>(base), n = convert<Complex128>(exponent);
+    if (z.re == 0 && z.im == 0 && n.re > 0) return {};
+    if (n.im != 0 || n.re != floor(n.re) || fabs(n.re) >= 100) return convert<T>(exp(n * log(z)));
+    const Complex128 whole = whole_power(z, uint64(fabs(n.re)));
+    return convert<T>(n.re < 0 ? quotient(Complex128{1, 0}, whole) : whole);
+  } else if constexpr (kIsReal<T>) {
+    return pow(double(base), double(exponent));
+  } else {
+    return whole_power(base, exponent);
+  }
+}
+
 // A NaN wins a maximum or a minimum, as in NumPy.
 template <int kOperator, class T>
 __device__ T binary(T a, T b) {
   if constexpr (kOperator == kAdd) return T(a + b);
   else if constexpr (kOperator == kMul) return T(a * b);
-  else if constexpr (kOperator == kMax) return a > b || a != a ? a : b;
-  else if constexpr (kOperator == kMin) return a < b || a != a ? a : b;
+  else if constexpr (kOperator == kMax) return compare<kGreater>(a, b) || compare<kNotEqual>(a, a) ? a : b;
+  else if constexpr (kOperator == kMin) return compare<kLess>(a, b) || compare<kNotEqual>(a, a) ? a : b;
+  else if constexpr (kOperator == kSubtract) return T(a + -b);
+  else if constexpr (kOperator == kDivide) return quotient(a, b);
+  else if constexpr (kOperator == kPower) return power(a, b);
+  else if constexpr (kOperator == kHypot) return hypot(a, b);
   else if constexpr (kOperator >= kEqual) return convert<T>(compare<kOperator>(a, b));
   else return a;
 }
@@ -49,6 +86,9 @@ __device__ __noinline__ T function_of(T x) {
   else if constexpr (kOperator == kTanh) return tanh(x);
   else if constexpr (kOperator == kExp) return exp(x);
   else if constexpr (kOperator == kLog) return log(x);
+  else if constexpr (kOperator == kLog1p) return log1p(x);
+  else if constexpr (kOperator == kExpm1) return expm1(x);
+  else if constexpr (kOperator == kSign) return direction(x);
   else if constexpr (kOperator == kSin) return sin(x);
   else if constexpr (kOperator == kCos) return cos(x);
   else if constexpr (kOperator == kTan) return tan(x);
@@ -71,7 +111,12 @@ __device__ T unary(T x) {
   else if constexpr (kOperator == kCeil) return ceil(x);
   else if constexpr (kOperator == kFloor) return floor(x);
   else if constexpr (kOperator == kAbs && kIsComplex<T>) return {hypot(x.re, x.im), 0};
-  else if constexpr (kOperator == kAbs) return fabs(x);
+  else if constexpr (kOperator == kAbs && kIsReal<T>) return fabs(x);
+  else if constexpr (kOperator == kAbs) return x < 0 ? -x : x;
+  else if constexpr (kOperator == kSign && !kIsComplex<T>) return x > 0 ? T(1) : x < 0 ? T(-1) : x == 0 ? T(0) : x;
+  else if constexpr (kOperator == kRint && kIsComplex<T>) return {rint(x.re), rint(x.im)};
+  else if constexpr (kOperator == kRint) return rint(x);
+  else if constexpr (kOperator == kTrunc) return trunc(x);
   else if constexpr (kIsComplex<T>) return convert<T>(function_of<kOperator>(convert<Complex128>(x)));
   else return function_of<kOperator>(x);
 }

@@ -3,6 +3,9 @@
 import enum
 import math
 
+from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.dtypes import DType
+
 
 class Binary(enum.IntEnum):
     ADD = 3
@@ -49,8 +52,34 @@ class Comparison(enum.IntEnum):
     GREATER_EQUAL = 69
 
 
-Operators = tuple[Binary | Comparison, ...]
+class Arithmetic(enum.IntEnum):
+    """Ours alone, and named as in NumPy."""
+
+    SUBTRACT = 48
+    DIVIDE = 49
+    POWER = 50
+    HYPOT = 51
+
+
+class Function(enum.IntEnum):
+    """Ours alone, and named as in NumPy. They stand wherever a `Unary` may."""
+
+    LOG1P = 80
+    EXPM1 = 81
+    SIGN = 82
+    RINT = 83
+    TRUNC = 84
+
+
+Operator = Binary | Arithmetic | Comparison
+Operators = tuple[Operator, ...]
 
 KEEP_LEFT = 0  # a binary operator that ignores its right side, for calls with fewer inputs than a kernel takes
 NEUTRAL = {Binary.ADD: 0, Binary.MUL: 1, Binary.MAX: -math.inf, Binary.MIN: math.inf}
 REAL_ONLY = {Binary.MAX, Binary.MIN, Unary.RELU, Unary.CEIL, Unary.FLOOR}  # complex numbers have no order
+
+
+def compute_type(operator: Operator, dtype: DType) -> DType:
+    """What an operator on values of `dtype` is computed in. Integers keep their sign only where their order counts."""
+    is_ordering = isinstance(operator, Comparison) or operator in (Binary.MAX, Binary.MIN)
+    return dtypes.widened(dtype) if is_ordering else dtypes.sum_type(dtype)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sparsegpu.dense.tiles.operators import Unary
+from sparsegpu.dense.tiles.operators import Function, Unary
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import Layout, View
 from sparsegpu.runtime.dtypes import DType, Scalar
@@ -12,7 +12,7 @@ class Form(NamedTuple):
     """All of a term that a plan depends on."""
 
     layout: Layout | None
-    unary: Unary
+    unary: Unary | Function
     is_scaled: bool
 
 
@@ -21,7 +21,7 @@ class Term(NamedTuple):
 
     view: View | None
     scalar: Scalar = 1
-    unary: Unary = Unary.IDENTITY
+    unary: Unary | Function = Unary.IDENTITY
 
     @property
     def form(self) -> Form:

@@ -1,103 +1,181 @@
-"""Scaling a matrix, and adding two."""
+"""Arithmetic, element by element: with a scalar, a dense array or another matrix."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from sparsegpu.algebra.filtering import compressed, merged, without_zeros
+from sparsegpu.algebra.mapping import applied, joined, paired
+from sparsegpu.algebra.stacking import kronecker
 from sparsegpu.dense import engine
-from sparsegpu.dense.elementwise.copy import copy_to
-from sparsegpu.dense.tiles import Binary, Term, Unary
-from sparsegpu.product.product import check_device
+from sparsegpu.dense.elementwise.copy import start_copy
+from sparsegpu.dense.tiles import Arithmetic, Binary, Comparison, Operator, Term, Unary
+from sparsegpu.matrix.methods import operands, products
+from sparsegpu.matrix.methods.functions import cast, mapped, negated
+from sparsegpu.matrix.methods.operands import OTHER, Sparse, UnsupportedError, number_in
 from sparsegpu.runtime import dtypes
-from sparsegpu.runtime.arrays import as_view, view_of
+from sparsegpu.runtime.arrays import View, view_of
 from sparsegpu.runtime.context import LaunchContext
-from sparsegpu.runtime.dtypes import INT64, DType
-from sparsegpu.structure.entries import derived, filtered, find, is_nonzero, paired
-from sparsegpu.structure.pattern import entry_rows
-from sparsegpu.structure.storage import Oriented, Storage, shape_of
+from sparsegpu.runtime.dtypes import BOOL, DType, Scalar
+from sparsegpu.structure.entries import filled
+from sparsegpu.structure.storage import Storage
 
 
-def _combined(
-    context: LaunchContext,
-    terms: Sequence[Term],
-    operators: tuple[Binary, ...],
-    like: Any,
-    dtype: DType,
-    compute: DType,
-) -> Any:
-    result = context.device.xp.empty(like.shape, dtype)
-    engine.combine(context, terms, operators, view_of(result), compute)
-    return result
+def _promoted(dtype: DType, number: Any, name: str) -> tuple[Scalar, DType]:
+    """The number as Python's, and NumPy's type for it with an array of `dtype`."""
+    if isinstance(number, np.generic):
+        dtype, number = dtypes.promoted(dtype, dtypes.supported(number.dtype, name)), number.item()
+    elif dtypes.is_exact(dtype) or isinstance(number, complex):
+        dtype = np.result_type(dtypes.widened(dtype), type(number)())
+    if dtype.kind in "iu" and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+        raise operands.ScalarOverflowError(f"{name} is {number}, which the operation's type, {dtype}, can't hold")
+    return number, dtype
 
 
-def _mapped(storage: Storage, transposed: bool, unary: Unary, factors: list[Term], *types: DType) -> Storage:
-    """`unary` of each value, times any factor. `types` are the result's, and the one to compute in."""
-    with storage.working() as context:
-        pattern, values = storage.entries(transposed)
-        terms, operators = [Term(view_of(values), 1, unary), *factors], (Binary.MUL,) * len(factors)
-        return Storage(pattern, _combined(context, terms, operators, values, *types))
+def _factor(dtype: DType, number: Any, name: str) -> tuple[Scalar, DType]:
+    """A factor or a divisor never raises a floating matrix's precision."""
+    is_weak = isinstance(number, np.generic) and not dtypes.is_exact(dtype)
+    return _promoted(dtype, number.item() if is_weak else number, name)
 
 
-def scaled(storage: Storage, transposed: bool, scalar: Any) -> Storage:
-    factor = Term(None, dtypes.scalar(scalar, storage.dtype, "the factor"))
-    return _mapped(storage, transposed, Unary.IDENTITY, [factor], storage.dtype, storage.dtype)
+def _with_number(matrix: Sparse, operator: Operator, number: Scalar, dtype: DType) -> Storage:
+    return mapped(matrix, lambda context, values: joined(context, values, operator, number, dtype))
 
 
-def divided(storage: Storage, transposed: bool, scalar: Any) -> Storage:
-    """By a product with the reciprocal, as in SciPy, but in 64 bits."""
-    dtype = dtypes.inexact(storage.dtype)
-    divisor = dtypes.scalar(scalar, dtype, "the divisor")
+def _with_matrix(left: Sparse, operator: Operator, right: Sparse) -> Storage:
+    operands.check_shapes(left, right)
+    with left.storage.working(right.storage) as context:
+        return Storage(*merged(context, left.entries(), operator, right.entries()))
+
+
+def _to_dense(matrix: Sparse, operator: Operator, other: Any, is_reflected: bool = False) -> Any:
+    def join(context: LaunchContext, own: View, dense: View, target: View) -> None:
+        engine.combine(
+            context, [Term(own), Term(dense)][:: -1 if is_reflected else 1], (operator,), target, target.dtype
+        )
+
+    def result_type(own: DType, dense: DType) -> DType:
+        dtype = dtypes.promoted(own, dense)
+        if operator is Arithmetic.SUBTRACT and dtype.kind == "b":
+            raise TypeError("an array of bool can't be subtracted; call astype first")
+        return _quotient_type(own, dense) if operator is Arithmetic.DIVIDE else dtype
+
+    return operands.with_dense(matrix, other, join, result_type)
+
+
+def added(matrix: Sparse, other: Any, subtracts: bool = False, is_reflected: bool = False) -> Any:
+    """Storage without zeros, or for a dense operand a dense array. If it `is_reflected`, `other` is on the left."""
+    operator = Arithmetic.SUBTRACT if subtracts else Binary.ADD
+    if isinstance(other, Sparse):
+        left, right = (other, matrix) if is_reflected else (matrix, other)
+        is_logical = subtracts and matrix.dtype == other.dtype == BOOL
+        return _with_matrix(left, Comparison.NOT_EQUAL if is_logical else operator, right)
+    if (number := number_in(other)) is None:
+        if operands.dense_operand(matrix, other)[1] != matrix.shape:
+            raise ValueError(f"{OTHER} has the shape {np.shape(other)}, which can't be broadcast to {matrix.shape}")
+        return _to_dense(matrix, operator, other, is_reflected)
+    if number != 0:
+        raise UnsupportedError(f"{OTHER} is {number}, which would fill the matrix; use toarray(), or change its data")
+    return negated(matrix) if subtracts and is_reflected else cast(matrix, matrix.dtype)
+
+
+def scaled(matrix: Sparse, number: Any) -> Storage:
+    return _with_number(matrix, Binary.MUL, *_factor(matrix.dtype, number, "the factor"))
+
+
+def multiplied(matrix: Sparse, other: Any) -> Any:
+    """By a matrix or a dense array. Only where that has more than two axes is the result dense."""
+    if not isinstance(other, Sparse):
+        return _paired(matrix, Binary.MUL, other)
+    if (shape := operands.common_shape(matrix.shape, other.shape)) == matrix.shape == other.shape:
+        return _with_matrix(matrix, Binary.MUL, other)
+    if shape not in (matrix.shape, other.shape):  # a column and a row
+        dtype, pair = dtypes.promoted(matrix.dtype, other.dtype), sorted((matrix, other), key=lambda it: it.shape[1])
+        return products.to_sparse(*(Sparse(cast(it, dtype)) for it in pair))
+    whole, line = (matrix, other) if shape == matrix.shape else (other, matrix)
+    product = _paired(whole, Binary.MUL, operands.to_dense(line))
+    if line.shape == (1, 1):
+        return product
+    with product.working() as context:
+        return Storage(*without_zeros(context, product.entries(False)))
+
+
+def _paired(matrix: Sparse, operator: Operator, other: Any) -> Any:
+    view, shape = operands.dense_operand(matrix, other)
+    if len(shape) > 2:
+        return _to_dense(matrix, operator, other)
+    dtype = (_quotient_type if operator is Arithmetic.DIVIDE else dtypes.promoted)(matrix.dtype, view.dtype)
+    with matrix.storage.working(view) as context:
+        entries = matrix.entries()
+        if shape != matrix.shape:  # its one row or column is repeated
+            repeats = [wanted if own == 1 else 1 for own, wanted in zip(matrix.shape, shape, strict=True)]
+            entries = kronecker(
+                context, entries, compressed(context, context.device.xp.ones(repeats, BOOL)), matrix.dtype
+            )
+        return Storage(entries[0], paired(context, entries, operator, view, dtype))
+
+
+def _quotient_type(dividend: DType, divisor: DType) -> DType:
+    """That of a product with the reciprocal, which is how SciPy divides."""
+    return dtypes.promoted(dividend, dtypes.inexact(divisor))
+
+
+def divided(matrix: Sparse, other: Any) -> Any:
+    """Storage; but by a matrix, whose zeros give NaN, a dense array."""
+    if isinstance(other, Sparse):
+        operands.check_shapes(matrix, other)
+        wide = matrix if matrix.dtype.kind == "c" else Sparse(cast(matrix, dtypes.precise(matrix.dtype)))
+        return _to_dense(wide, Arithmetic.DIVIDE, operands.to_dense(other))
+    if (number := number_in(other)) is None:
+        return _paired(matrix, Arithmetic.DIVIDE, other)
+    divisor, dtype = _factor(dtypes.inexact(matrix.dtype), number, "the divisor")
     if not divisor:
-        raise ValueError("the divisor is 0, which would turn every zero of the matrix into NaN")
-    return _mapped(storage, transposed, Unary.IDENTITY, [Term(None, 1 / divisor)], dtype, dtypes.precise(dtype))
+        raise operands.ZeroDivisorError("the divisor is 0, which would turn every zero of the matrix into NaN")
+    wide_type = dtypes.precise(dtype)
+    return mapped(matrix, lambda context, values: joined(context, values, Binary.MUL, 1 / divisor, wide_type, dtype))
 
 
-def negated(storage: Storage, transposed: bool) -> Storage:
-    if storage.dtype.kind == "b":
-        raise TypeError("a matrix of bool can't be negated; call astype first")
-    return _mapped(storage, transposed, Unary.NEG, [], storage.dtype, storage.dtype)
+def raised(matrix: Sparse, exponent: Any, given_type: Any) -> Storage:
+    """Only the stored values are, even to a negative power."""
+    if (number := number_in(exponent)) is None:
+        raise UnsupportedError(f"the exponent must be a number, not {type(exponent).__name__}")
+    if not number:
+        raise UnsupportedError("the exponent is 0, which would fill the matrix with ones")
+    own = matrix.dtype if given_type is None else dtypes.supported(given_type, "dtype")
+    dtypes.check_cast(matrix.dtype, own)
+    if own.kind == "b" and type(number) is int and number == 2:  # NumPy's square
+        own = np.dtype("int8")
+    power, dtype = _promoted(own, number, "the exponent")
+    if dtypes.is_exact(dtype) and power.real < 0:
+        raise ValueError(f"the exponent is {power}, but integers have no negative powers; give a floating dtype")
+    dtype = np.dtype("int8") if dtype.kind == "b" else dtype
+
+    def make(context: LaunchContext, values: Any) -> Any:
+        values = values if given_type is None else start_copy(context, view_of(values), own)
+        if power == 0.5:
+            return applied(context, Unary.SQRT, values, dtype)
+        if power == 2:
+            return joined(context, values, Binary.MUL, values, dtype)
+        return joined(context, values, Arithmetic.POWER, power, dtype)
+
+    return mapped(matrix, make)
 
 
-def conjugated(storage: Storage, transposed: bool) -> Storage:
-    return _mapped(storage, transposed, Unary.CONJ, [], storage.dtype, storage.dtype)
-
-
-def multiplied(storage: Storage, transposed: bool, vector: Any) -> Storage:
-    (rows, columns), view = shape_of(storage, transposed), as_view(vector, "v")
-    check_device(storage.device, view, "v")
-    shape = (1,) * (2 - len(view.shape)) + view.shape
-    if shape not in ((rows, 1), (1, columns), (1, 1)):
-        raise ValueError(f"v has the shape {view.shape}, but must have ({columns},), (1, {columns}) or ({rows}, 1)")
-    by_row, dtype = shape != (1, columns), dtypes.promoted(storage.dtype, view.dtype)
-    line = view.restrided((rows if by_row else columns,), (0 if view.size == 1 else view.strides[0 if by_row else -1],))
-    with storage.working(view) as context:
-        pattern, values = storage.entries(transposed)
-        return Storage(pattern, paired(context, pattern, values, copy_to(line, storage.device), by_row, dtype, False))
-
-
-def added(left: Oriented, right: Oriented, subtracts: bool) -> Storage:
-    """For two matrices of one shape on one device. Zeros are dropped."""
-    device, dtype = left[0].device, dtypes.promoted(left[0].dtype, right[0].dtype)
-    if subtracts and dtype.kind == "b":
-        raise TypeError("matrices of bool can't be subtracted; call astype first")
-    with left[0].working(), right[0].working() as context:
-        a, b, indices, indptr = side_by_side(context, left, right)
-        terms = Term(view_of(a)), Term(view_of(b), 1, Unary.NEG if subtracts else Unary.IDENTITY)
-        sums = _combined(context, terms, (Binary.ADD,), a, dtype, dtype)
-        return derived(shape_of(*left), *filtered(sums, indices, indptr, is_nonzero(view_of(sums)), device), device)
-
-
-def side_by_side(context: LaunchContext, one: Oriented, other: Oriented) -> tuple[Any, Any, Any, Any]:
-    """Both matrices' values on the union of their patterns, and its indices and indptr."""
-    (first, a), (second, b) = (storage.entries(transposed) for storage, transposed in (one, other))
-    if first is second:
-        return a, b, first.indices, first.indptr
-    xp = first.device.xp
-    places, found = find(context, first, entry_rows(second.indptr, first.device), second.indices)
-    inserted = xp.concatenate([xp.zeros(1, INT64), (~found).cumsum(dtype=INT64)])  # before each of the second's entries
-    places += inserted[:-1]
-    in_first = xp.ones(first.nnz + int(inserted[-1]), bool)
-    in_first[places] = found
-    left, right, indices = (xp.zeros(len(in_first), array.dtype) for array in (a, b, first.indices))
-    left[in_first], indices[in_first] = a, first.indices
-    right[places], indices[places] = b, second.indices
-    return left, right, indices, first.indptr + inserted[second.indptr]
+def bounded(matrix: Sparse, operator: Binary, other: Any) -> Any:
+    """The maximum or the minimum: storage without zeros, or for a dense operand a dense array."""
+    if isinstance(other, Sparse):
+        return _with_matrix(matrix, operator, other)
+    if (number := number_in(other)) is None:
+        return _to_dense(matrix, operator, other)
+    bound, dtype = _promoted(matrix.dtype, number, OTHER)
+    function = np.maximum if operator is Binary.MAX else np.minimum
+    if background := function(0, bound):
+        operands.warn_of_filling(
+            f"Taking the {function.__name__} with {bound} changes every zero, and fills the result"
+        )
+    with matrix.storage.working() as context:
+        pattern, values = matrix.entries()
+        entries = pattern, joined(context, values, operator, bound, dtype)
+        if background:
+            return Storage(*compressed(context, filled(entries, background=bound)))
+        return Storage(*without_zeros(context, entries))

@@ -1,78 +1,56 @@
 """The six comparisons, element by element: with a scalar, a dense array or another matrix."""
 
 import math
-import numbers
-import warnings
 from typing import Any
 
 import numpy as np
-import scipy
 
-from sparsegpu.dense import call, engine
-from sparsegpu.dense.elementwise.copy import copy_to
-from sparsegpu.dense.tiles import Comparison, Term
-from sparsegpu.matrix import exports
-from sparsegpu.matrix.methods.arithmetic import side_by_side
-from sparsegpu.matrix.sources import is_sparse
-from sparsegpu.product.product import check_device
+from sparsegpu.algebra.filtering import compressed, merged, without_zeros
+from sparsegpu.algebra.mapping import joined
+from sparsegpu.dense import engine
+from sparsegpu.dense.tiles import Comparison
+from sparsegpu.matrix.methods import operands
+from sparsegpu.matrix.methods.operands import Sparse
 from sparsegpu.runtime import dtypes
-from sparsegpu.runtime.arrays import View, as_view, library_of, view_of
-from sparsegpu.runtime.context import CpuContext, LaunchContext
-from sparsegpu.runtime.devices import CPU, Device
+from sparsegpu.runtime.arrays import View
+from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.dtypes import BOOL, FLOAT64, INT64, DType, Scalar
-from sparsegpu.structure.entries import derived, filtered
-from sparsegpu.structure.pattern import entry_rows
-from sparsegpu.structure.storage import Oriented, Storage, shape_of
-
-_NAME = "the other operand"
+from sparsegpu.structure.entries import filled
+from sparsegpu.structure.storage import Storage
 
 
-def has_elements(other: Any) -> bool:
-    """Whether `==` with it would be meant element by element, and not as a test of identity."""
-    is_array = library_of(other) is not None or is_sparse(other) or hasattr(other, "__array_ufunc__")
-    return is_array or isinstance(other, numbers.Number)
+def compared(matrix: Sparse, comparison: Comparison, other: Any) -> Any:
+    """Storage of the true elements; or for a dense operand, a dense array of its kind."""
+    if isinstance(other, Sparse):
+        if other.shape != matrix.shape and comparison in (Comparison.EQUAL, Comparison.NOT_EQUAL):
+            return comparison is Comparison.NOT_EQUAL  # as in SciPy
+        return _with_matrix(matrix, comparison, other)
+    if (number := operands.number_in(other)) is not None:
+        return _with_number(matrix, comparison, number)
+
+    def join(context: LaunchContext, own: View, dense: View, target: View) -> None:
+        engine.compare(context, own, comparison, dense, target)
+
+    return operands.with_dense(matrix, other, join, lambda *_: BOOL)
 
 
-def with_matrix(left: Oriented, right: Oriented, comparison: Comparison) -> Storage:
-    """For two matrices of one shape on one device."""
-    shape, device = shape_of(*left), left[0].device
-    fills = _fills(comparison, 0, FLOAT64, "another")
-    with left[0].working(), right[0].working() as context:
-        a, b, indices, indptr = side_by_side(context, left, right)
-        holds = device.xp.empty(len(a), BOOL)
-        engine.compare(context, view_of(a), comparison, view_of(b), view_of(holds))
-        return _where_true(shape, holds, indices, indptr, fills, device)
+def _with_matrix(left: Sparse, comparison: Comparison, right: Sparse) -> Storage:
+    operands.check_shapes(left, right)
+    fills = _fills(comparison, 0, "another")
+    with left.storage.working(right.storage) as context:
+        entries = merged(context, left.entries(), comparison, right.entries(), inverts=fills)
+        return Storage(*(compressed(context, filled(entries, background=True)) if fills else entries))
 
 
-def with_dense(matrix: Oriented, other: Any, comparison: Comparison) -> Any:
-    """Storage for a scalar, and else a dense array of `other`'s kind."""
-    storage, transposed = matrix
-    if type(other) in (bool, int, float, complex):
-        return _with_scalar(storage, transposed, other, comparison)
-    view = as_view(other, _NAME)
-    if not view.shape:
-        return _with_scalar(storage, transposed, copy_to(view, CPU)[()], comparison)
-    check_device(storage.device, view, _NAME)
-    try:
-        shape = np.broadcast_shapes(own := shape_of(*matrix), view.shape)
-    except ValueError:
-        raise ValueError(f"{_NAME} has the shape {view.shape}, which can't be broadcast with {own}") from None
-    filled = exports.to_dense(storage.pattern_for(transposed), storage.copy_of_values(transposed), "C")
-
-    def work(context: LaunchContext, views: list[View], target: View) -> None:
-        engine.compare(context, views[0].broadcast(shape), comparison, views[1].broadcast(shape), target)
-
-    return call.run(work, [view_of(filled), view], call.Result(shape, BOOL, like=view), storage.device)
-
-
-def _with_scalar(storage: Storage, transposed: bool, scalar: Any, comparison: Comparison) -> Storage:
-    value, dtype = _common(scalar, storage.dtype)
-    fills = _fills(comparison, value, dtype, repr(value), stacklevel=6)
-    with storage.working() as context:
-        pattern, values = storage.entries(transposed)
-        holds = storage.device.xp.empty(pattern.nnz, BOOL)
-        engine.combine(context, [Term(view_of(values)), Term(None, value)], (comparison,), view_of(holds), dtype)
-        return _where_true(pattern.shape, holds, pattern.indices, pattern.indptr, fills, storage.device)
+def _with_number(matrix: Sparse, comparison: Comparison, number: Any) -> Storage:
+    value, dtype = _common(number, matrix.dtype)
+    fills = _fills(comparison, value, repr(value))
+    with matrix.storage.working() as context:
+        pattern, values = matrix.entries()
+        entries = pattern, joined(context, values, comparison, value, dtype)
+        return Storage(
+            *(compressed(context, filled(entries, background=True)) if fills else without_zeros(context, entries))
+        )
 
 
 def _common(scalar: Any, dtype: DType) -> tuple[Scalar, DType]:
@@ -90,25 +68,11 @@ def _common(scalar: Any, dtype: DType) -> tuple[Scalar, DType]:
         return np.array(scalar if dtype.kind == "c" else float(scalar)).astype(dtype).item(), dtype
 
 
-def _fills(comparison: Comparison, value: Scalar, dtype: DType, shown: str, stacklevel: int = 5) -> bool:
+def _fills(comparison: Comparison, value: Scalar, shown: str) -> bool:
     """Whether it holds where the matrix has no entry."""
-    holds = np.empty((), BOOL)
-    engine.combine(CpuContext(), [Term(None, 0), Term(None, value)], (comparison,), view_of(holds), dtype)
+    with np.errstate(invalid="ignore"):
+        holds = bool(getattr(np, name := comparison.name.lower())(0.0, value))
     if holds:
         advice = "is true for every zero, and fills the result; the opposite comparison would be sparse"
-        message = f"Comparing a sparse matrix with {shown} by {comparison.name.lower()} {advice}"
-        warnings.warn(message, scipy.sparse.SparseEfficiencyWarning, stacklevel)
-    return bool(holds)
-
-
-def _where_true(shape: tuple[int, int], holds: Any, indices: Any, indptr: Any, fills: bool, device: Device) -> Storage:
-    """From what holds at these entries, and everywhere else."""
-    if not fills:
-        return derived(shape, *filtered(holds, indices, indptr, holds, device), device)
-    xp, (rows, columns) = device.xp, shape
-    grid = xp.ones(shape, BOOL)
-    if len(holds):
-        grid[entry_rows(indptr, device), indices] = holds
-    places = xp.flatnonzero(grid)
-    indptr = xp.searchsorted(places, xp.arange(rows + 1) * columns) if len(places) else xp.zeros(rows + 1, INT64)
-    return derived(shape, xp.ones(len(places), BOOL), places % max(columns, 1), indptr, device)
+        operands.warn_of_filling(f"Comparing a sparse matrix with {shown} by {name} {advice}")
+    return holds

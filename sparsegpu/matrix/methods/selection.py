@@ -1,53 +1,83 @@
-"""`A[rows]` and `A[:, columns]`, on the matrix's device. See selection.cuh."""
+"""Indexing, on the matrix's device. See selection.cuh."""
 
+import contextlib
+import operator
 from typing import Any
 
 import numpy as np
 
+from sparsegpu.algebra.filtering import adjacent_columns, ascending_columns, compressed
 from sparsegpu.dense.elementwise.copy import copy_to
+from sparsegpu.matrix.methods.operands import Sparse, delivered
+from sparsegpu.matrix.methods.reshaping import nonzero
 from sparsegpu.runtime.arrays import View, as_view, shared
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
-from sparsegpu.runtime.devices import CPU, Device
+from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.driver import cupy
-from sparsegpu.runtime.dtypes import INT64
+from sparsegpu.runtime.dtypes import BOOL, INT64
 from sparsegpu.runtime.jit.kernels import Launch, grid_for, kernel_template
 from sparsegpu.runtime.transfer.direct import receive
-from sparsegpu.structure.entries import derived, filtered
-from sparsegpu.structure.pattern import Pattern, index_type
+from sparsegpu.structure.entries import derived, elements
+from sparsegpu.structure.pattern import Entries, Pattern, index_type
 from sparsegpu.structure.row_lengths import LENGTH_BUCKETS, RowLengths
-from sparsegpu.structure.storage import Storage, shape_of
+from sparsegpu.structure.storage import Storage
+from sparsegpu.structure.validation import validate
 
 _MEASURERS, _ENTRIES_EACH = 1024, 4  # kMeasurers and kEntriesEach
 MEASURE_ROWS, COPY_ROWS = kernel_template(__file__, "measure_rows"), kernel_template(__file__, "copy_rows")
 
-Choice = range | View
+Choice = range | View  # a view with no axes is one integer
 
 
-def select(storage: Storage, transposed: bool, key: Any) -> Storage:
-    shape = shape_of(storage, transposed)
-    keys = _two_keys(key)
-    rows, columns = (_choice(*it) for it in zip(keys, shape, ("row", "column"), strict=True))
-    if not any(isinstance(key, slice) for key in keys):
-        raise IndexError("one of the two indices must be a slice; for a block, use A[rows][:, columns]")
-    with storage.working(rows, columns) as context:
-        if rows == range(shape[0]) and columns == range(shape[1]):
-            return storage.copied(transposed)
-        if rows != range(shape[0]):
-            storage = _rows(context, *storage.entries(transposed), _listed(rows, shape[0], "row", storage.device))
-            transposed = False
-        if columns != range(shape[1]):
-            entries = storage.entries(transposed)
-            if isinstance(columns, range) and columns.step == 1:
-                return _adjacent_columns(*entries, columns)
-            return _columns(context, *entries, _listed(columns, shape[1], "column", storage.device))
-        return storage
+def select(matrix: Sparse, key: Any) -> Any:
+    """Storage; or for one element, or a vector of pairs, a dense array."""
+    if type(key) is tuple and len(key) == 1:
+        return select(matrix, key[0])
+    if (mask := _mask(matrix, key)) is not None:
+        key = mask
+    rows, columns = (_choice(*it) for it in zip(_two_keys(key), matrix.shape, ("row", "column"), strict=True))
+    with matrix.storage.working(rows, columns) as context:
+        if isinstance(rows, View) and isinstance(columns, View):
+            is_block = rows.shape[1:] == (1,) and columns.shape[:-1] in ((), (1,)) and columns.shape != ()
+            if not is_block and len(rows.shape) + len(columns.shape) != 1:
+                return _pairs(context, matrix, rows, columns)
+        elif any(isinstance(it, View) and len(it.shape) == 2 for it in (rows, columns)):
+            raise IndexError("an index beside a slice must have 1 dimension, since a CSRArray has only 2")
+        return _block(context, matrix, rows, columns)
+
+
+def diagonal(matrix: Sparse, offset: Any) -> Any:
+    offset = -operator.index(offset) if matrix.transposed else operator.index(offset)
+    storage, firsts = matrix.storage, (max(-offset, 0), max(offset, 0))
+    length = max(0, min(extent - first for extent, first in zip(storage.shape, firsts, strict=True)))
+    with storage.working() as context:
+        rows, columns = (context.device.xp.arange(length, dtype=INT64) + (first if length else 0) for first in firsts)
+        return elements(context, storage.entries(False), rows, columns)
+
+
+def _mask(matrix: Sparse, key: Any) -> tuple[Any, Any] | None:
+    """The true places of a mask with two dimensions, if the key is one."""
+    if not isinstance(key, Sparse):
+        if getattr(key, "ndim", 0) != 2 and not (isinstance(key, list) and key and isinstance(key[0], list)):
+            return None
+        if (key := as_view(key, "the index")).dtype != BOOL:
+            return None
+    if key.dtype != BOOL or key.shape != matrix.shape:
+        raise IndexError(f"a mask must be of bool and have the shape {matrix.shape}, not {key.dtype} and {key.shape}")
+    if isinstance(key, Sparse):
+        return nonzero(key)
+    with matrix.storage.working(key):
+        return tuple(copy_to(key, matrix.storage.device).nonzero())
 
 
 def _two_keys(key: Any) -> list[Any]:
     keys = list(key) if isinstance(key, tuple) else [key]
-    if len(keys) > 2:
-        raise IndexError(f"a matrix takes at most 2 indices, not {len(keys)}")
-    return [slice(None) if it is ... else it for it in [*keys, ..., ...][:2]]
+    if len(ellipses := [at for at, it in enumerate(keys) if it is ...]) > 1:
+        raise IndexError("an index can have only one ellipsis")
+    if (count := len(keys) - len(ellipses)) > 2:
+        raise IndexError(f"a matrix takes at most 2 indices, not {count}")
+    at = ellipses[0] if ellipses else count
+    return [*keys[:at], *[slice(None)] * (2 - count), *keys[at + 1 :]]
 
 
 def _choice(key: Any, extent: int, name: str) -> Choice:
@@ -55,17 +85,43 @@ def _choice(key: Any, extent: int, name: str) -> Choice:
         return range(extent)[key]
     if isinstance(key, int) and not isinstance(key, bool):
         _check_range(np.array([key]), extent, name)
-        return range(key % extent, key % extent + 1)
-    view = as_view(np.array(key) if isinstance(key, range | bool) else key, f"the {name} index")
-    if not view.shape and view.dtype.kind in "iu":
-        return _choice(int(copy_to(view, CPU)), extent, name)
-    if len(view.shape) != 1:
+    view = as_view(np.array(key) if isinstance(key, range | int | float) else key, f"the {name} index")
+    if len(view.shape) > 2 or (view.dtype == BOOL and len(view.shape) != 1):
         raise IndexError(f"the {name} index must have 1 dimension, but its shape is {view.shape}")
-    if view.dtype.kind == "b" and view.size != extent:
+    if view.dtype == BOOL and view.size != extent:
         raise IndexError(f"the {name} mask has {view.size} elements, but the matrix has {extent} {name}s")
     if view.dtype.kind not in "biu" and view.size:
         raise IndexError(f"the {name} index must hold integers or booleans, not {view.dtype}")
     return view
+
+
+def _pairs(context: LaunchContext, matrix: Sparse, rows: View, columns: View) -> Any:
+    xp, listed, shapes = context.device.xp, [], []
+    for choice, extent, name in zip((rows, columns), matrix.shape, ("row", "column"), strict=True):
+        listed.append(own := _from_zero(_listed(choice, extent, name, context.device), extent, name))
+        shapes.append(own.shape if choice.dtype == BOOL else choice.shape)
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise IndexError(f"the row and column indices have the shapes {shapes}, which can't be broadcast") from None
+    listed = [
+        xp.broadcast_to(own.reshape(own_shape), shape).flatten() for own, own_shape in zip(listed, shapes, strict=True)
+    ]
+    found = elements(context, matrix.storage.entries(False), *listed[:: -1 if matrix.transposed else 1]).reshape(shape)
+    return Storage(*compressed(context, found)) if len(shape) == 2 else delivered(found)
+
+
+def _block(context: LaunchContext, matrix: Sparse, rows: Choice, columns: Choice) -> Storage:
+    (height, width), device = matrix.shape, context.device
+    if rows == range(height) and columns == range(width):
+        return matrix.storage.copied(matrix.transposed)
+    if rows != range(height):
+        matrix = Sparse(_rows(context, *matrix.entries(), _listed(rows, height, "row", device)))
+    if columns == range(width):
+        return matrix.storage
+    if isinstance(columns, range) and columns.step == 1:
+        return Storage(*adjacent_columns(context, matrix.entries(), columns))
+    return _columns(context, matrix.entries(), _listed(columns, width, "column", device))
 
 
 def _check_range(listed: Any, extent: int, name: str) -> None:
@@ -74,26 +130,32 @@ def _check_range(listed: Any, extent: int, name: str) -> None:
             raise IndexError(f"the {name} index holds {index}, but the matrix has {extent} {name}s")
 
 
+def _from_zero(listed: Any, extent: int, name: str) -> Any:
+    """Checked, and with none counted from the end."""
+    _check_range(listed, extent, name)
+    return listed % max(extent, 1)
+
+
 def _listed(choice: Choice, extent: int, name: str, device: Device) -> Any:
-    """Contiguous int64 on the device. They may be negative, or out of range."""
+    """A contiguous vector of int64 on the device. They may be negative, or out of range."""
     xp = device.xp
     if isinstance(choice, range):
         return xp.arange(len(choice), dtype=INT64) * (choice.step if len(choice) > 1 else 0) + choice.start
     if choice.dtype.kind == "b":
         return xp.flatnonzero(copy_to(choice, device))
     if choice.dtype == np.uint64:  # a cast could turn a huge one into a valid negative one
-        _check_range(copy_to(choice, device), extent, name)
+        _check_range(copy_to(choice, device).ravel(), extent, name)
     if choice.device == device and choice.is_ready(INT64):
-        return shared(choice)
-    return copy_to(choice, device, INT64)
+        return shared(choice).ravel()
+    return copy_to(choice, device, INT64).ravel()
 
 
-def _rows_on_cpu(_: LaunchContext, pattern: Pattern, values: Any, rows: Any) -> Storage:
+def _rows_on_cpu(context: LaunchContext, pattern: Pattern, values: Any, rows: Any) -> Storage:
     _check_range(rows, pattern.shape[0], "row")
     begins, ends = pattern.indptr[:-1][rows], pattern.indptr[1:][rows]
     starts = np.concatenate([[0], (ends - begins).cumsum(dtype=INT64)])
     sources = np.arange(starts[-1]) + np.repeat(begins - starts[:-1], ends - begins)
-    return derived((len(rows), pattern.shape[1]), values[sources], pattern.indices[sources], starts, pattern.device)
+    return Storage(derived(context, (len(rows), pattern.shape[1]), pattern.indices[sources], starts), values[sources])
 
 
 @with_cpu_twin(_rows_on_cpu)
@@ -116,24 +178,11 @@ def _rows(context: LaunchContext, pattern: Pattern, values: Any, rows: Any) -> S
     return Storage(Pattern((count, width), indices, indptr, lengths, context.device), data)
 
 
-def _adjacent_columns(pattern: Pattern, values: Any, columns: range) -> Storage:
-    """They need no list, which for hashed features could dwarf the matrix."""
-    keep = (columns.start <= pattern.indices) & (pattern.indices < columns.stop)
-    values, indices, indptr = filtered(values, pattern.indices, pattern.indptr, keep, pattern.device)
-    return derived((pattern.shape[0], len(columns)), values, indices - columns.start, indptr, pattern.device)
-
-
-def _columns(context: LaunchContext, pattern: Pattern, values: Any, columns: Any) -> Storage:
-    (height, extent), device = pattern.shape, pattern.device
-    xp = device.xp
-    _check_range(columns, extent, "column")
-    columns = xp.where(columns < 0, columns + extent, columns)
-    distinct = xp.unique(columns)
-    # The -1 stands for the place after the last, and matches no entry.
-    places = xp.searchsorted(distinct, pattern.indices) if len(distinct) else xp.zeros_like(pattern.indices)
-    keep = xp.concatenate([distinct, xp.full(1, -1)]).astype(pattern.indices.dtype)[places] == pattern.indices
-    storage = derived((height, len(distinct)), *filtered(values, places, pattern.indptr, keep, device), device)
-    if len(distinct) == len(columns) and (distinct == columns).all():
-        return storage
+def _columns(context: LaunchContext, entries: Entries, columns: Any) -> Storage:
+    xp, extent = context.device.xp, entries[0].shape[1]
+    with contextlib.suppress(ValueError):  # as one row of a matrix, they are canonical if they ascend from 0 or more
+        if validate(context, columns, xp.asarray([0, len(columns)]), (1, extent))().canonical:
+            return Storage(*ascending_columns(context, entries, columns))
+    distinct, places = xp.unique(_from_zero(columns, extent, "column"), return_inverse=True)
     # Columns that repeat or change order are rows of the transpose.
-    return _rows(context, *storage.entries(True), xp.searchsorted(distinct, columns)).copied(True)
+    return _rows(context, *Storage(*ascending_columns(context, entries, distinct)).entries(True), places).copied(True)

@@ -1,95 +1,145 @@
-"""Sums, means and variances, in which zeros count, and the diagonal.
+"""Sums, means, variances, counts and extremes, in which zeros count."""
 
-They are added up in 64 bits by the sparse product, so they repeat their bits.
-"""
-
+import math
+import numbers
 import operator
 from typing import Any
 
 import numpy as np
 from numpy.exceptions import AxisError
 
-from sparsegpu.dense.elementwise.copy import copy_to
-from sparsegpu.product.dispatch import multiply
+from sparsegpu.algebra.reducing.lines import Lines, Order, Summand
+from sparsegpu.algebra.reducing.reducing import extremes, places, sums
+from sparsegpu.dense.elementwise.copy import start_copy
+from sparsegpu.matrix.methods.operands import Sparse, delivered, with_toarray
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import view_of
-from sparsegpu.runtime.context import LaunchContext
-from sparsegpu.runtime.devices import CPU, Device
-from sparsegpu.runtime.dtypes import FLOAT64, INT32, INT64, DType
-from sparsegpu.structure.entries import find, paired
-from sparsegpu.structure.pattern import Pattern
-from sparsegpu.structure.storage import Storage
-
-_MANY_COLUMNS = 1 << 24  # below this, a vector of ones costs less than a new plan
+from sparsegpu.runtime.context import LaunchContext, context_for
+from sparsegpu.runtime.dtypes import FLOAT64, INT64, DType
 
 
-def total(storage: Storage, transposed: bool, axis: Any) -> Any:
-    dtype = storage.dtype
-    if dtypes.is_exact(dtype):
-        dtype = np.dtype("uint64" if dtype.kind == "u" else "int64")
-    with storage.working() as context, np.errstate(all="ignore"):
-        pattern, values = storage.entries(_runs_along_columns(transposed, axis))
-        sums = _row_sums(context, pattern, values, dtype if dtypes.is_exact(dtype) else dtypes.precise(dtype))
-        return _result(sums.sum() if axis is None else sums, dtype, storage.device)
-
-
-def mean(storage: Storage, transposed: bool, axis: Any) -> Any:
-    with storage.working() as context, np.errstate(all="ignore"):
-        pattern, values = storage.entries(_runs_along_columns(transposed, axis))
-        means = _averaged(_row_sums(context, pattern, values, dtypes.precise(storage.dtype)), pattern, axis)
-        return _result(means, dtypes.inexact(storage.dtype), storage.device)
-
-
-def variance(storage: Storage, transposed: bool, axis: Any) -> Any:
-    """In two passes, since the mean of the squares less the square of the mean can lose every digit."""
-    xp, dtype = storage.device.xp, dtypes.real(dtypes.inexact(storage.dtype))
-    with storage.working() as context, np.errstate(all="ignore"):
-        pattern, values = storage.entries(_runs_along_columns(transposed, axis))
-        means = _averaged(_row_sums(context, pattern, values, dtypes.precise(storage.dtype)), pattern, axis)
-        means = xp.broadcast_to(means, pattern.shape[:1]).copy()
-        squares = paired(context, pattern, values, means, True, FLOAT64, deviates=True)
-        zeros = pattern.shape[1] - (pattern.indptr[1:] - pattern.indptr[:-1]).astype(INT64)
-        sums = _row_sums(context, pattern, squares, FLOAT64) + xp.where(zeros > 0, zeros * abs(means) ** 2, 0)
-        return _result(_averaged(sums, pattern, axis), dtype, storage.device)
-
-
-def diagonal(storage: Storage) -> Any:
-    xp = storage.device.xp
-    with storage.working() as context:
-        pattern, values = storage.entries(False)
-        along = xp.arange(min(pattern.shape))
-        places, found = find(context, pattern, along, along)
-        result = xp.zeros(len(along), values.dtype)
-        result[found] = values[places[found]]
-        return result
-
-
-def _runs_along_columns(transposed: bool, axis: Any) -> bool:
-    """Whether the wanted sums run along the columns of what is stored."""
+def checked_axis(axis: Any) -> int | None:
+    """0, 1, or None for both."""
     if axis is None:
-        return False
-    if not hasattr(axis, "__index__"):
-        raise TypeError(f"axis must be None or an integer, not {axis!r}")
-    if not -2 <= operator.index(axis) < 2:
+        return None
+    axes = axis if isinstance(axis, tuple) else (axis,)
+    if not all(hasattr(it, "__index__") for it in axes):
+        raise TypeError(f"axis must be None or an integer, or a tuple of them, not {axis!r}")
+    if not all(-2 <= operator.index(it) < 2 for it in axes):
         raise AxisError(f"axis must be None, or from -2 to 1, not {axis}")
-    return (operator.index(axis) % 2 == 0) != transposed
+    if not axes or len({operator.index(it) % 2 for it in axes}) < len(axes):
+        raise ValueError(f"axis must name at least one axis, and none twice, not {axis}")
+    return operator.index(axes[0]) % 2 if len(axes) == 1 else None
 
 
-def _row_sums(context: LaunchContext, pattern: Pattern, values: Any, dtype: DType) -> Any:
-    xp = pattern.device.xp
-    if pattern.shape[1] > max(pattern.nnz, _MANY_COLUMNS):  # all entries can meet the same 1
-        first = xp.zeros(pattern.nnz, INT32)
-        pattern = Pattern((pattern.shape[0], 1), first, pattern.indptr, pattern.lengths, pattern.device)
-    sums, ones = xp.empty(pattern.shape[0], dtype), xp.ones(pattern.shape[1], dtype)
-    multiply(context, (Storage(pattern, values), False), view_of(ones), view_of(sums))
-    return sums
+def lines_of(matrix: Sparse, axis: int | None, as_rows: bool = False) -> Lines:
+    """They lie in what is stored; or `as_rows`, in its transpose if need be."""
+    if axis is None:
+        return Lines(matrix.storage.entries(False)[1], None, math.prod(matrix.shape))
+    are_columns = (axis == 0) != matrix.transposed
+    pattern, values = matrix.storage.entries(are_columns and as_rows)
+    return Lines(values, pattern, matrix.shape[axis], are_columns and not as_rows)
 
 
-def _averaged(sums: Any, pattern: Pattern, axis: Any) -> Any:
-    rows, columns = pattern.shape
-    return sums.sum() / np.float64(rows * columns) if axis is None else sums / np.float64(columns)
+def converted(context: LaunchContext, array: Any, dtype: DType) -> Any:
+    array = np.asarray(array) if isinstance(array, np.generic) else array
+    return array if array.dtype == dtype else start_copy(context, view_of(array), dtype)
 
 
-def _result(array: Any, dtype: DType, device: Device) -> Any:
-    result = copy_to(view_of(np.asarray(array) if device is CPU else array), device, dtype)
-    return result[()] if device is CPU else result
+def total_type(dtype: DType) -> DType:
+    return np.dtype("uint64" if dtype.kind == "u" else "int64") if dtypes.is_exact(dtype) else dtype
+
+
+def _chosen_type(matrix: Sparse, given: Any, default: DType) -> DType:
+    dtype = default if given is None else dtypes.supported(given, "dtype")
+    dtypes.check_cast(matrix.dtype, dtype)
+    return dtype
+
+
+def _sums(context: LaunchContext, lines: Lines, dtype: DType, divisor: float = 1) -> Any:
+    own = dtype if lines.values.dtype.kind == "c" else dtypes.real(dtype)
+    return converted(context, sums(context, lines, Summand.VALUE, own, divisor), dtype)
+
+
+def total(matrix: Sparse, axis: Any, given_type: Any, out: Any) -> Any:
+    """As in NumPy, the values of an exact sum are cast before they are added."""
+    axis, dtype = checked_axis(axis), _chosen_type(matrix, given_type, total_type(matrix.dtype))
+    with matrix.storage.working() as context:
+        lines = lines_of(matrix, axis)
+        if dtype.kind == "b" or (dtypes.is_exact(dtype) and not dtypes.is_exact(matrix.dtype)):
+            lines = lines._replace(values=converted(context, lines.values, dtype))
+        found = _sums(context, lines, dtype)
+    return delivered(found, out)
+
+
+def mean(matrix: Sparse, axis: Any, given_type: Any, out: Any) -> Any:
+    axis, dtype = checked_axis(axis), _chosen_type(matrix, given_type, dtypes.inexact(matrix.dtype))
+    with matrix.storage.working() as context:
+        lines = lines_of(matrix, axis)
+        found = converted(context, _sums(context, lines, dtypes.inexact(dtype), lines.length), dtype)
+    return delivered(found, out)
+
+
+def variance(matrix: Sparse, axis: Any, ddof: Any, given_type: Any, out: Any) -> Any:
+    """In two passes, since the mean of the squares less the square of the mean can lose every digit."""
+    if not isinstance(ddof, numbers.Real):
+        raise TypeError(f"ddof must be a real number, not {ddof!r}")
+    axis, xp = checked_axis(axis), matrix.storage.device.xp
+    dtype = dtypes.real(_chosen_type(matrix, given_type, dtypes.inexact(matrix.dtype)))
+    with matrix.storage.working() as context, np.errstate(all="ignore"):
+        lines = lines_of(matrix, axis)
+        means = _sums(context, lines, dtypes.precise(matrix.dtype), lines.length)
+        zeros = float(lines.length) - sums(context, lines, Summand.ONE, INT64)
+        squares = sums(context, lines, Summand.DEVIATION, FLOAT64, centres=means)
+        squares = squares + xp.where(zeros > 0, zeros * abs(means) ** 2, 0)
+        found = converted(context, squares / np.float64(max(lines.length - float(ddof), 0)), dtype)
+    return delivered(found, out)
+
+
+def count(matrix: Sparse, axis: Any, summand: Summand) -> Any:
+    """Of the entries, or of those that are not zero."""
+    if (axis := checked_axis(axis)) is None and summand is Summand.ONE:
+        return matrix.storage.nnz
+    with matrix.storage.working() as context:
+        counts = sums(context, lines_of(matrix, axis), summand, INT64)
+        return int(counts) if axis is None else counts
+
+
+def _axis_with_elements(matrix: Sparse, axis: Any, out: Any) -> int | None:
+    if out is not None:
+        raise ValueError("out is not taken by a sparse matrix's extremes; assign the result to it")
+    own = checked_axis(axis)
+    if 0 in (matrix.shape if own is None else [matrix.shape[own]]):
+        raise ValueError(f"a matrix of the shape {matrix.shape} has no elements to compare along the axis {axis}")
+    return own
+
+
+def extreme(matrix: Sparse, axis: Any, out: Any, order: Order) -> Any:
+    axis = _axis_with_elements(matrix, axis, out)
+    with matrix.storage.working() as context:
+        found = extremes(context, lines_of(matrix, axis, as_rows=matrix.dtype.kind == "c"), order)
+    return delivered(found) if axis is None else with_toarray(found)
+
+
+def place_of_extreme(matrix: Sparse, axis: Any, out: Any, order: Order) -> Any:
+    """The first. Over the whole matrix it is counted in C order, or if explicit among the stored values."""
+    axis = _axis_with_elements(matrix, axis, out)
+    if axis is None and order.is_explicit and not matrix.storage.nnz:
+        raise ValueError("explicit is true, but the matrix has no stored entries to compare")
+    with matrix.storage.working() as context:
+        rows = lines_of(matrix, 1 if axis is None else axis, as_rows=True)
+        if axis is None and order.is_explicit:
+            return int(places(context, Lines(rows.values, None, 0), order))
+        columns = places(context, rows, order)
+        if axis is not None:
+            return columns
+        row = int(places(context, Lines(extremes(context, rows, order), None, 0), order))
+        return row * matrix.shape[1] + int(columns[row])
+
+
+def vector_total(vector: Any) -> Any:
+    """Of a dense one of our own making."""
+    with context_for(view_of(vector).device) as context:
+        found = _sums(context, Lines(vector, None, len(vector)), total_type(vector.dtype))
+        context.synchronize()
+    return delivered(found)

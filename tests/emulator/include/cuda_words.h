@@ -27,8 +27,10 @@ struct alignas(16) uint4 {
 ONE_ARGUMENT(acos) ONE_ARGUMENT(acosh) ONE_ARGUMENT(asin) ONE_ARGUMENT(asinh) ONE_ARGUMENT(atan) ONE_ARGUMENT(atanh)
 ONE_ARGUMENT(ceil) ONE_ARGUMENT(cos) ONE_ARGUMENT(cosh) ONE_ARGUMENT(exp) ONE_ARGUMENT(fabs) ONE_ARGUMENT(floor)
 ONE_ARGUMENT(log) ONE_ARGUMENT(log1p) ONE_ARGUMENT(sin) ONE_ARGUMENT(sinh) ONE_ARGUMENT(sqrt) ONE_ARGUMENT(tan)
-ONE_ARGUMENT(tanh)
+ONE_ARGUMENT(tanh) ONE_ARGUMENT(expm1) ONE_ARGUMENT(rint) ONE_ARGUMENT(trunc)
 TWO_ARGUMENTS(atan2) TWO_ARGUMENTS(copysign) TWO_ARGUMENTS(fmax) TWO_ARGUMENTS(fmin) TWO_ARGUMENTS(hypot)
+TWO_ARGUMENTS(pow)
+#define ldexp __builtin_ldexp
 #define __expf exp
 #define rsqrt(x) (1 / sqrt(x))
 #define fabsf __builtin_fabsf
@@ -44,6 +46,10 @@ auto max(A a, B b) -> decltype(a + b) { return a > b ? a : b; }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline float __fmul_rn(float x, float y) { return x * y; }
+inline double __dmul_rn(double x, double y) { return x * y; }
 inline int __float2int_rn(float x) { return __builtin_rintf(x); }
 inline int __popcll(unsigned long long x) { return x ? 1 + __popcll(x & (x - 1)) : 0; }
 inline int __popc(unsigned x) { return __popcll(x); }
@@ -60,6 +66,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
 }
 
 template <class T> T __ldg(const T* address) { return *address; }
+template <class T> T __ldcg(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }
 
 // Only one thread runs at a time.

@@ -56,7 +56,7 @@ def test_scaling_and_sums_keep_the_type(device, dtype):
     rows, columns = (2 ** np.arange(count).reshape(shape) % 3 for count, shape in [(37, (37, 1)), (70, 70)])
     rows, columns, two = rows.astype(dtype), columns.astype(dtype), dtype.type(2)
     assert_holds(matrix * 2, dense * two)
-    assert_holds(np.float64(2) * matrix.T, dense.T * two)
+    assert_holds(np.float64(2) * matrix.T, dense.T * (2.0 if dtype in EXACT else two))
     assert_holds(-matrix, -dense)
     assert_holds(matrix / 4, dense / 4 if dtype in EXACT else dense / dtype.type(4))
     assert_holds(matrix.multiply(put(rows, device)), dense * rows)
@@ -111,19 +111,19 @@ def test_results_follow_writes_and_shared_strided_values(device):
     ("call", "error", "words"),
     [
         (lambda A: A.sum(2), IndexError, "axis must be None, or from -2 to 1, not 2"),
-        (lambda A: A.var((0, 1)), TypeError, "axis must be None or an integer"),
-        (lambda A: A * 0.5, TypeError, "the factor is 0.5, which .* int64, can't hold"),
-        (lambda A: A * A, TypeError, "the factor must be a number, not CSRArray"),
+        (lambda A: A.var(0.5), TypeError, "axis must be None or an integer"),
+        (lambda A: A * 2**70, TypeError, f"the factor is {2**70}, which .* int64, can't hold"),
+        (lambda A: A * A.T, ValueError, r"has the shape \(3, 2\), which can't be broadcast with \(2, 3\)"),
         (lambda A: A / 0, ValueError, "the divisor is 0"),
-        (lambda A: A + np.ones((2, 3)), TypeError, "must be a sparse matrix, not ndarray"),
+        (lambda A: A + 1, TypeError, "is 1, which would fill the matrix"),
         (lambda A: A + A.T, ValueError, r"has the shape \(3, 2\), but the matrix has \(2, 3\)"),
         (
             lambda A: A.multiply(np.ones(2)),
             ValueError,
-            r"v has the shape \(2,\), but must have \(3,\), \(1, 3\) or \(2, 1\)",
+            r"has the shape \(2,\), which can't be broadcast with \(2, 3\)",
         ),
         (lambda A: -A.astype(bool), TypeError, "bool can't be negated"),
-        (lambda A: A.astype(bool) - A.astype(bool), TypeError, "bool can't be subtracted"),
+        (lambda A: A.astype(bool) - np.ones(3, bool), TypeError, "bool can't be subtracted"),
     ],
 )
 def test_bad_input_is_named(device, call, error, words):

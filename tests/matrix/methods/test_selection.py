@@ -129,7 +129,7 @@ def test_explicit_zeros_stay_and_a_wide_matrix_needs_no_table_of_columns(device)
         (np.ones(10, bool), IndexError, "the row mask has 10 elements, but the matrix has 11 rows"),
         ([0.5], IndexError, "must hold integers or booleans, not float64"),
         ([[0, 1]], IndexError, "must have 1 dimension"),
-        (([0, 1], [1, 2]), IndexError, "one of the two indices must be a slice"),
+        (([0, 1], [1, 2, 3]), IndexError, "which can't be broadcast"),
         (np.s_[:, :, :], IndexError, "at most 2 indices"),
         (None, TypeError, "the row index must be"),
     ],

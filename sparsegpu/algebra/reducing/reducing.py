@@ -1,0 +1,119 @@
+"""Sums, extremes and the places of extremes, on either device."""
+
+from typing import Any
+
+import numpy as np
+
+from sparsegpu.algebra.reducing.columns import fold_columns
+from sparsegpu.algebra.reducing.lines import Fold, Lines, Order, Summand
+from sparsegpu.algebra.reducing.rows import fold_rows
+from sparsegpu.dense.tiles import Binary
+from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
+from sparsegpu.runtime.driver import cupy
+from sparsegpu.runtime.dtypes import FLOAT64, INT64, DType
+from sparsegpu.runtime.jit.kernels import template
+from sparsegpu.structure.pattern import entry_rows
+
+_UINT64 = np.dtype("uint64")
+
+
+def _run(context: LaunchContext, lines: Lines, fold: Fold) -> None:
+    if 0 in lines.shape:
+        return
+    if lines.pattern and lines.are_columns:
+        fold_columns(context, lines.pattern, fold)
+    else:
+        fold_rows(context, lines, fold)
+
+
+def _line_of_each_entry(lines: Lines) -> Any:
+    if not (pattern := lines.pattern):
+        return np.zeros(len(lines.values), int)
+    return pattern.indices if lines.are_columns else entry_rows(pattern.indptr, pattern.device)
+
+
+def _sums_on_cpu(
+    _: LaunchContext, lines: Lines, summand: Summand, dtype: DType, divisor: float = 1, centres: Any = None
+) -> Any:
+    owners, terms = _line_of_each_entry(lines), lines.values
+    with np.errstate(all="ignore"):
+        if summand is Summand.DEVIATION:
+            terms = (
+                abs(terms.astype(dtypes.precise(terms.dtype)) - (0 if centres is None else centres.flat[owners])) ** 2
+            )
+        elif summand is not Summand.VALUE:
+            terms = (terms != 0) | (summand is Summand.ONE)
+        terms = terms.astype(_UINT64 if dtypes.is_exact(dtype) else dtypes.precise(dtype))
+        if lines.pattern:
+            np.add.at(totals := np.zeros(lines.shape, terms.dtype), owners, terms)
+        else:
+            totals = terms.sum()
+        return np.array(totals if divisor == 1 else totals / np.float64(divisor)).astype(dtype)
+
+
+@with_cpu_twin(_sums_on_cpu)
+def sums(
+    context: LaunchContext, lines: Lines, summand: Summand, dtype: DType, divisor: float = 1, centres: Any = None
+) -> Any:
+    """Added in 64 bits or more. `dtype` is exact only if the terms are, and complex just if they are.
+
+    `centres` are float64, or complex128 for complex values.
+    """
+    values, out, is_exact = lines.values, cupy.ndarray(lines.shape, dtype), dtypes.is_exact(dtype)
+    parts = 1 + (dtype.kind == "c")  # the real and imaginary ones are added apart
+    types = dtypes.real(values.dtype) if parts == 2 else values.dtype, dtypes.real(dtype)
+    kind = template("Sum", int(summand), _UINT64 if is_exact else FLOAT64)
+    for part in range(parts):
+        terms = {"values": values.data.ptr + part * types[0].itemsize, "centres": centres, "step": parts}
+        totals = {"out": out.data.ptr + part * types[1].itemsize, "step": parts, "divisor": divisor}
+        _run(context, lines, Fold(kind, types, terms, totals, is_float_sum=not is_exact))
+    return out
+
+
+def _extremes_on_cpu(_: LaunchContext, lines: Lines, order: Order) -> Any:
+    is_max, owners = order.operator is Binary.MAX, _line_of_each_entry(lines)
+    better = (np.fmax if is_max else np.fmin) if order.skips_nan else np.maximum if is_max else np.minimum
+    values = lines.values.astype(dtypes.widened(lines.values.dtype))
+    best = np.zeros(lines.shape or 1, values.dtype)
+    best[owners] = values
+    with np.errstate(all="ignore"):
+        better.at(best, owners, values)
+        if not order.is_explicit:
+            better(best, best.dtype.type(0), out=best, where=np.bincount(owners, minlength=len(best)) < lines.length)
+    return best.astype(lines.values.dtype).reshape(lines.shape)
+
+
+def _find(context: LaunchContext, lines: Lines, order: Order, locates: bool) -> Any:
+    values, out = lines.values, cupy.ndarray(lines.shape, INT64 if locates else lines.values.dtype)
+    kind = template("Extreme", order, values.dtype, *[locates][lines.are_columns :])
+    terms, totals = {"values": values, "centres": None, "step": 1}, {"out": out, "step": 1, "divisor": 1}
+    length = 0 if order.is_explicit else min(lines.length, len(values) + 1)
+    _run(context, lines, Fold(kind, (values.dtype, out.dtype), terms, totals, length))
+    return out
+
+
+@with_cpu_twin(_extremes_on_cpu)
+def extremes(context: LaunchContext, lines: Lines, order: Order) -> Any:
+    """A line with no entries gives 0. Complex values must not lie along columns."""
+    return _find(context, lines, order, False)
+
+
+def _places_on_cpu(context: LaunchContext, lines: Lines, order: Order) -> Any:
+    owners, values, pattern = _line_of_each_entry(lines), lines.values, lines.pattern
+    best, columns = (
+        _extremes_on_cpu(context, lines, order).ravel(),
+        pattern.indices if pattern else np.arange(len(values)),
+    )
+    found, wins = np.full(len(best), none := np.iinfo(INT64).max), (values == best[owners]) | (values != values)
+    np.minimum.at(found, owners[wins], columns[wins])
+    if pattern and not order.is_explicit:
+        before_a_zero = columns == np.arange(len(values)) - pattern.indptr[owners]
+        np.minimum(found, np.bincount(owners[before_a_zero], minlength=len(best)), out=found, where=best == 0)
+    return np.where(found == none, 0, found).reshape(lines.shape)
+
+
+@with_cpu_twin(_places_on_cpu)
+def places(context: LaunchContext, lines: Lines, order: Order) -> Any:
+    """The column of each row's first extreme, or 0 if it has none. With no pattern, the place among the values."""
+    return _find(context, lines, order if lines.pattern else order._replace(is_explicit=True), True)

@@ -1,0 +1,1 @@
+"""Sparse x sparse products, to a sparse result and to a dense one."""

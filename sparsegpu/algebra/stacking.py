@@ -1,0 +1,108 @@
+"""Matrices that are put together from others: blocks, Kronecker products and diagonals. See stacking.cuh."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsegpu.algebra.filtering import compressed
+from sparsegpu.algebra.mapping import joined
+from sparsegpu.dense.elementwise.copy import copy
+from sparsegpu.dense.tiles import Binary
+from sparsegpu.runtime.arrays import View, view_of
+from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
+from sparsegpu.runtime.dtypes import INT64, DType
+from sparsegpu.runtime.jit.kernels import BLOCK, Launch, grid_for, kernel_template
+from sparsegpu.runtime.transfer.direct import upload
+from sparsegpu.structure.entries import derived, marked, no_entries, with_lengths
+from sparsegpu.structure.pattern import Entries, entry_rows, index_type
+
+PLACE_BLOCK = kernel_template(__file__, "place_block")
+PIECE = 1 << 23  # entries whose places are worked out at once, which bounds the workspace at about 500 MB
+
+
+class BlockRow(NamedTuple):
+    height: int
+    blocks: list[tuple[int, Entries]]  # each with its first column, from the left
+
+
+def _place_on_cpu(_: LaunchContext, block: Entries, first_column: int, shifts: Any, arrays: tuple[Any, ...]) -> None:
+    (pattern, values), (new_values, new_indices, _indptr) = block, arrays
+    to = np.arange(pattern.nnz) + (shifts if isinstance(shifts, int) else shifts.repeat(np.diff(pattern.indptr)))
+    new_values[to], new_indices[to] = values, pattern.indices.astype(INT64) + first_column
+
+
+@with_cpu_twin(_place_on_cpu)
+def _place(context: LaunchContext, block: Entries, first_column: int, shifts: Any, arrays: tuple[Any, ...]) -> None:
+    """`shifts` says how far the entries move: one number, or one for each row."""
+    (pattern, values), by_row = block, not isinstance(shifts, int)
+    instance = PLACE_BLOCK(values.dtype, *pattern.index_types, *(array.dtype for array in arrays))
+    place = Launch(instance, grid_for(pattern.nnz, 4 * BLOCK), new_values=arrays[0], new_indices=arrays[1])
+    moves = {"shifts": shifts, "shift": 0} if by_row else {"shifts": None, "shift": shifts}
+    place(context, structure=marked(context, pattern, by_row), values=values, first_column=first_column, **moves)
+
+
+def assembled(context: LaunchContext, block_rows: Sequence[BlockRow], width: int, dtype: DType) -> Entries:
+    xp, height = context.device.xp, sum(row.height for row in block_rows)
+    nnz = sum(pattern.nnz for row in block_rows for _, (pattern, _) in row.blocks)
+    indptr = xp.ndarray(height + 1, index_type(nnz, height))
+    arrays, top, before = (xp.ndarray(nnz, dtype), xp.ndarray(nnz, index_type(width)), indptr), 0, 0
+    for own_height, blocks in block_rows:
+        if len(blocks) == 1:
+            _place(context, blocks[0][1], blocks[0][0], before, arrays)
+        starts = indptr[top : (top := top + own_height) + 1]
+        starts.fill(before)
+        for _, (pattern, _) in blocks:
+            starts += pattern.indptr
+            before += pattern.nnz
+        cursors = starts[:-1]
+        for first_column, block in blocks if len(blocks) > 1 else ():
+            _place(context, block, first_column, shifts := cursors - block[0].indptr[:-1], arrays)
+            cursors = shifts + block[0].indptr[1:]
+    return derived(context, (height, width), arrays[1], indptr), arrays[0]
+
+
+def kronecker(context: LaunchContext, left: Entries, right: Entries, dtype: DType) -> Entries:
+    (a, a_values), (b, b_values), xp = left, right, context.device.xp
+    shape, nnz = (a.shape[0] * b.shape[0], a.shape[1] * b.shape[1]), a.nnz * b.nnz
+    if not nnz:
+        return no_entries(context, shape, dtype)
+    a_starts, b_starts = a.indptr.astype(INT64), b.indptr.astype(INT64)
+    a_lengths, b_lengths = xp.diff(a_starts), xp.diff(b_starts)
+    indptr = xp.full(shape[0] + 1, nnz, INT64)
+    indptr[:-1] = (a_starts[:-1, None] * b.nnz + a_lengths[:, None] * b_starts[:-1]).ravel()
+    indices, values = xp.ndarray(nnz, index_type(shape[1])), xp.ndarray(nnz, dtype)
+    for first in range(0, nnz, PIECE):
+        places = xp.arange(first, min(first + PIECE, nnz), dtype=INT64)
+        rows = xp.searchsorted(indptr[1:], places, side="right")
+        places -= indptr[rows]
+        a_rows, b_rows = rows // b.shape[0], rows % b.shape[0]
+        in_a, in_b = a_starts[a_rows] + places // b_lengths[b_rows], b_starts[b_rows] + places % b_lengths[b_rows]
+        indices[first : first + PIECE] = a.indices[in_a].astype(INT64) * b.shape[1] + b.indices[in_b]
+        values[first : first + PIECE] = joined(context, a_values[in_a], Binary.MUL, b_values[in_b], dtype)
+    return derived(context, shape, indices, indptr), values
+
+
+def banded(context: LaunchContext, diagonals: dict[int, View], shape: tuple[int, int], dtype: DType) -> Entries:
+    """From each offset's diagonal, which is as long as it must be, or one number. Zeros are left out."""
+    xp, offsets = context.device.xp, sorted(diagonals)
+    table = xp.zeros((shape[0], len(offsets)), dtype)  # a column for each diagonal
+    for column, offset in enumerate(offsets):
+        target = view_of(table[max(-offset, 0) : max(min(shape[0], shape[1] - offset), 0), column])
+        copy(context, upload(context, diagonals[offset]).broadcast(target.shape), target)
+    pattern, values = compressed(context, table)
+    columns = entry_rows(pattern.indptr, context.device) + xp.asarray(offsets, INT64)[pattern.indices]
+    return with_lengths(context, shape, columns, pattern.indptr, pattern.lengths), values
+
+
+def reshaped(context: LaunchContext, entries: Entries, shape: tuple[int, int]) -> Entries:
+    """In C order, which keeps the entries in theirs. The array of values is the same."""
+    (pattern, values), xp = entries, context.device.xp
+    if not pattern.nnz:
+        return no_entries(context, shape, values.dtype)
+    places = entry_rows(pattern.indptr, context.device)
+    places *= pattern.shape[1]
+    places += pattern.indices
+    indptr = xp.searchsorted(places, xp.arange(shape[0] + 1, dtype=INT64) * shape[1])
+    places %= shape[1]
+    return derived(context, shape, places, indptr), values
