@@ -296,6 +296,9 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
 
         return replayed(storage.replays, (transposed, on_left), (other,), None, compute)
 
+    def _moments(self) -> tuple[Any, Any]:
+        return products.precise_gram(self._oriented), self.sum(0, dtypes.precise(self.dtype))
+
     def _hold(self, storage: Storage) -> None:
         self._storage, self._handle = storage, Handle(storage)
 

@@ -86,6 +86,10 @@ class Matrix:
         """The product with a dense operand, which is `on_left` or on the right. The names are for errors."""
         raise NotImplementedError
 
+    def _moments(self) -> tuple[Any, Any] | None:
+        """`A.T @ A` and the column sums, in double precision on the `_vector_device`; None if one pass can't do it."""
+        return None
+
     def _computed(self, result: Any) -> Any:
         """The values of a product, which may be lazy."""
         return result

@@ -58,8 +58,8 @@ class Factors(NamedTuple):
         return left @ right
 
 
-def factors_of(context: LaunchContext, left: Entries, right: Entries, is_gram: bool) -> Factors:
-    dtype = dtypes.product_type(left[1].dtype, right[1].dtype)
+def factors_of(context: LaunchContext, left: Entries, right: Entries, is_gram: bool, dtype: Any = None) -> Factors:
+    dtype = dtype or dtypes.product_type(left[1].dtype, right[1].dtype)
     left, right = (
         (pattern, values if values.dtype == dtype else start_copy(context, view_of(values), dtype))
         for pattern, values in (left, right)

@@ -58,3 +58,13 @@ def to_dense(left: Sparse, right: Sparse, out: Any, alpha: Any, beta: Any, order
             engine.combine(context, terms, (Binary.ADD,), target, dtypes.blend_type(dtype, target.dtype))
 
     return call.run(work, [], result, device, lambda *_: left.storage.working(right.storage, result.view))
+
+
+def precise_gram(matrix: Sparse) -> Any:
+    """`A.T @ A`, in double precision."""
+    dtype, device, side = dtypes.precise(matrix.dtype), matrix.storage.device, matrix.shape[1]
+    with matrix.storage.working() as context:
+        if (gram := device.xp.ndarray((side, side), dtype)).size:
+            left = matrix.storage.entries(not matrix.transposed)
+            multiply_to_dense(context, factors_of(context, left, matrix.entries(), True, dtype), view_of(gram))
+        return gram
