@@ -12,14 +12,22 @@ from sparsegpu.matrix import exports
 from sparsegpu.matrix.build import build, with_shared_values
 from sparsegpu.matrix.handle import Handle
 from sparsegpu.matrix.methods import functions, products, reshaping
-from sparsegpu.matrix.methods.operands import OTHER, ScalarOperandError, Sparse, checked_out, delivered, number_in
+from sparsegpu.matrix.methods.operands import (
+    OTHER,
+    ScalarOperandError,
+    Sparse,
+    checked_out,
+    delivered,
+    has_elements,
+    number_in,
+)
 from sparsegpu.matrix.methods.selection import select
 from sparsegpu.matrix.mixins.elementwise import Elementwise
 from sparsegpu.matrix.mixins.housekeeping import Housekeeping
 from sparsegpu.matrix.mixins.protocols import Protocols
 from sparsegpu.matrix.mixins.reductions import Reductions
 from sparsegpu.matrix.protocol import Matrix
-from sparsegpu.matrix.sources import Source, check_same_shape, is_sparse, listed_exactly, read_source
+from sparsegpu.matrix.sources import Source, check_same_shape, is_sparse, listed_exactly, read_source, readable
 from sparsegpu.product.first import first_product
 from sparsegpu.product.product import product_of
 from sparsegpu.product.tuning.tuned import TunedStorage
@@ -203,7 +211,8 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
 
     def __getitem__(self, key: Any) -> Any:
         """A copy of some rows and columns; or one element, or a dense vector of those at pairs of indices."""
-        return self._wrapped(select(self._oriented, self._operand(key)))
+        keys = key if isinstance(key, tuple) else (key,)
+        return self._wrapped(select(self._oriented, [self._operand(it) for it in keys]))
 
     def __iter__(self) -> Iterator["CSRArray"]:
         return map(self.__getitem__, range(self.shape[0]))
@@ -292,7 +301,9 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
                 return wrap(products.to_sparse(*factors))
             if isinstance(other, numbers.Number):
                 raise ScalarOperandError(f"{name} must be a dense or sparse array, not a scalar; use * to scale")
-            return product_of((storage, transposed), other, on_left, own_name, name).compute(recorder)
+            if not has_elements(other) and hasattr(other, "__matmul__" if on_left else "__rmatmul__"):
+                return NotImplemented
+            return product_of((storage, transposed), operand, on_left, own_name, name).compute(recorder)
 
         return replayed(storage.replays, (transposed, on_left), (other,), None, compute)
 
@@ -307,7 +318,7 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
         return self._storage.expose()
 
     def _operand(self, other: Any) -> Any:
-        return on_one_device([self, other], OTHER)[1] if is_matrix(other) else other
+        return on_one_device([self, other], OTHER)[1] if is_matrix(other) else readable(other)
 
     def _wrapped(self, result: Any) -> Any:
         return wrap(result) if isinstance(result, Storage) else result

@@ -36,7 +36,7 @@ def read_source(source: Any, shape: Any, dtype: DType | None = None) -> Source:
         return _from_tuple(
             (listed_exactly(source[0], dtype), *source[1:]) if source and dtype is not None else source, wanted
         )
-    library = library_of(source)
+    library = library_of(source := readable(source))
     if is_sparse(source):
         found = _from_sparse(_matrix_shape(source.shape), (library or NUMPY).sparse_parts(source))
     elif library is not None:
@@ -48,6 +48,13 @@ def read_source(source: Any, shape: Any, dtype: DType | None = None) -> Source:
         )
     check_same_shape(wanted, found.shape)
     return found
+
+
+def readable(array: Any) -> Any:
+    """A pandas DataFrame or extension array as NumPy's. Anything else is left as it is."""
+    pandas = sys.modules.get("pandas")
+    is_pandas = pandas and isinstance(array, pandas.DataFrame | pandas.api.extensions.ExtensionArray)
+    return np.asarray(array) if is_pandas else array
 
 
 def is_sparse(source: Any) -> bool:

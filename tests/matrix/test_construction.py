@@ -172,7 +172,7 @@ def test_bad_coordinates_are_refused(device, row, col, message):
     [
         (["matrix.mtx"], TypeError, "source must be a sparse matrix"),
         ([np.ones(3)], ValueError, "source must have 2 dimensions"),
-        ([(3, 4)], ValueError, "source, as a tuple"),
+        ([(3, 4, 5, 6)], ValueError, "source, as a tuple"),
         ([DENSE, (8, 6)], ValueError, r"shape is \(8, 6\), but source has the shape \(6, 8\)"),
         ([sg.CSRArray(DENSE, device="cpu"), np.array([6, 9])], ValueError, "but source has the shape"),
         ([[[1], [1, 2]]], ValueError, "source is not an array"),

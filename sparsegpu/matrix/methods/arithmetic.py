@@ -146,7 +146,7 @@ def raised(matrix: Sparse, exponent: Any, given_type: Any) -> Storage:
     if own.kind == "b" and type(number) is int and number == 2:  # NumPy's square
         own = np.dtype("int8")
     power, dtype = _promoted(own, number, "the exponent")
-    if dtypes.is_exact(dtype) and power.real < 0:
+    if dtypes.is_exact(dtype) and power.real < 0 and matrix.storage.nnz:
         raise ValueError(f"the exponent is {power}, but integers have no negative powers; give a floating dtype")
     dtype = np.dtype("int8") if dtype.kind == "b" else dtype
 

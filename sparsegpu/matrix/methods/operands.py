@@ -43,6 +43,10 @@ class ScalarOperandError(ValueError, TypeError):
     pass
 
 
+class IndexTypeError(IndexError, TypeError):
+    pass
+
+
 class Sparse(NamedTuple):
     """An `Oriented` that can be told from a tuple of numbers."""
 

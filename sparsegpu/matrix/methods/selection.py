@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsegpu.algebra.filtering import adjacent_columns, ascending_columns, compressed
 from sparsegpu.dense.elementwise.copy import copy_to
-from sparsegpu.matrix.methods.operands import Sparse, delivered
+from sparsegpu.matrix.methods.operands import IndexTypeError, Sparse, delivered
 from sparsegpu.matrix.methods.reshaping import nonzero
 from sparsegpu.runtime.arrays import View, as_view, shared
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
@@ -29,13 +29,10 @@ MEASURE_ROWS, COPY_ROWS = kernel_template(__file__, "measure_rows"), kernel_temp
 Choice = range | View  # a view with no axes is one integer
 
 
-def select(matrix: Sparse, key: Any) -> Any:
+def select(matrix: Sparse, keys: list[Any]) -> Any:
     """Storage; or for one element, or a vector of pairs, a dense array."""
-    if type(key) is tuple and len(key) == 1:
-        return select(matrix, key[0])
-    if (mask := _mask(matrix, key)) is not None:
-        key = mask
-    rows, columns = (_choice(*it) for it in zip(_two_keys(key), matrix.shape, ("row", "column"), strict=True))
+    both = _two_keys(matrix, keys)
+    rows, columns = (_choice(*it) for it in zip(both, matrix.shape, ("row", "column"), strict=True))
     with matrix.storage.working(rows, columns) as context:
         if isinstance(rows, View) and isinstance(columns, View):
             is_block = rows.shape[1:] == (1,) and columns.shape[:-1] in ((), (1,)) and columns.shape != ()
@@ -60,7 +57,7 @@ def _mask(matrix: Sparse, key: Any) -> tuple[Any, Any] | None:
     if not isinstance(key, Sparse):
         if getattr(key, "ndim", 0) != 2 and not (isinstance(key, list) and key and isinstance(key[0], list)):
             return None
-        if (key := as_view(key, "the index")).dtype != BOOL:
+        if (key := _index_view(key, "the index")).dtype != BOOL:
             return None
     if key.dtype != BOOL or key.shape != matrix.shape:
         raise IndexError(f"a mask must be of bool and have the shape {matrix.shape}, not {key.dtype} and {key.shape}")
@@ -70,14 +67,26 @@ def _mask(matrix: Sparse, key: Any) -> tuple[Any, Any] | None:
         return tuple(copy_to(key, matrix.storage.device).nonzero())
 
 
-def _two_keys(key: Any) -> list[Any]:
-    keys = list(key) if isinstance(key, tuple) else [key]
+def _two_keys(matrix: Sparse, keys: list[Any]) -> list[Any]:
+    if any(it is None for it in keys):
+        raise IndexTypeError("an index can't hold None, since a CSRArray always has 2 dimensions")
     if len(ellipses := [at for at, it in enumerate(keys) if it is ...]) > 1:
         raise IndexError("an index can have only one ellipsis")
     if (count := len(keys) - len(ellipses)) > 2:
         raise IndexError(f"a matrix takes at most 2 indices, not {count}")
+    if count == 1 and (mask := _mask(matrix, keys[keys[0] is ...])) is not None:
+        return list(mask)
     at = ellipses[0] if ellipses else count
     return [*keys[:at], *[slice(None)] * (2 - count), *keys[at + 1 :]]
+
+
+def _index_view(key: Any, name: str) -> View:
+    if isinstance(key, Sparse):
+        raise IndexTypeError(f"{name} is sparse, which only a mask of the whole matrix may be")
+    try:
+        return as_view(np.array(key) if isinstance(key, range | int | float) else key, name)
+    except TypeError as error:
+        raise IndexTypeError(*error.args) from None
 
 
 def _choice(key: Any, extent: int, name: str) -> Choice:
@@ -85,7 +94,7 @@ def _choice(key: Any, extent: int, name: str) -> Choice:
         return range(extent)[key]
     if isinstance(key, int) and not isinstance(key, bool):
         _check_range(np.array([key]), extent, name)
-    view = as_view(np.array(key) if isinstance(key, range | int | float) else key, f"the {name} index")
+    view = _index_view(key, f"the {name} index")
     if len(view.shape) > 2 or (view.dtype == BOOL and len(view.shape) != 1):
         raise IndexError(f"the {name} index must have 1 dimension, but its shape is {view.shape}")
     if view.dtype == BOOL and view.size != extent:

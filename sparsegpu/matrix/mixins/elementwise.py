@@ -1,5 +1,6 @@
 """The operators and functions that work element by element."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from sparsegpu.dense.tiles import Binary, Comparison
 from sparsegpu.matrix.methods import arithmetic, comparison, functions
-from sparsegpu.matrix.methods.operands import has_elements, number_in
+from sparsegpu.matrix.methods.operands import Sparse, has_elements, number_in
 from sparsegpu.matrix.mixins.base import Mixin
 
 
@@ -54,7 +55,7 @@ class Elementwise(Mixin):
 
     def multiply(self, v: Any) -> Any:
         """Element by element, with a scalar, or with a dense array or a sparse matrix that broadcasts."""
-        if np.isscalar(v) and has_elements(v):
+        if isinstance(v, numbers.Number) and not isinstance(v, np.generic):  # NumPy's promote as arrays do
             return self * v
         return self._wrapped(arithmetic.multiplied(self._oriented, self._operand(v)))
 
@@ -66,14 +67,19 @@ class Elementwise(Mixin):
         return self._wrapped(arithmetic.multiplied(self._oriented, self._operand(scalar)))
 
     def __rmul__(self, scalar: Any) -> Any:
-        if "spmatrix" in [kind.__name__ for kind in type(scalar).__mro__] or isinstance(scalar, np.matrix):
-            raise TypeError(f"* means a matrix product for a {type(scalar).__name__} alone; use @ or multiply")
-        return self.__mul__(scalar)
+        """After a `csr_matrix` or its kin, `*` is the matrix product, as in SciPy."""
+        is_product = any(kind.__name__ == "spmatrix" for kind in type(scalar).__mro__)
+        return scalar @ self if is_product else self.__mul__(scalar)
 
     def __truediv__(self, scalar: Any) -> Any:
         if not has_elements(scalar):
             return NotImplemented
         return self._wrapped(arithmetic.divided(self._oriented, self._operand(scalar)))
+
+    def __rtruediv__(self, other: Any) -> Any:
+        if not isinstance(dividend := self._operand(other), Sparse):
+            return NotImplemented
+        return arithmetic.divided(dividend, self._oriented)
 
     def power(self, n: Any, dtype: Any = None) -> Any:
         """Each stored value to the power `n`, after a cast to any `dtype`."""

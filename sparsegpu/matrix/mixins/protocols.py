@@ -21,7 +21,7 @@ _METHODS = {
 _METHODS |= {"add": "__add__", "subtract": "__sub__", "multiply": "__mul__", "divide": "__truediv__"}
 _METHODS |= {"equal": "__eq__", "not_equal": "__ne__", "less": "__lt__", "less_equal": "__le__"}
 _METHODS |= {"greater": "__gt__", "greater_equal": "__ge__", "matmul": "__matmul__"}
-_REFLECTED = {"add": "__radd__", "subtract": "__rsub__", "multiply": "__rmul__", "matmul": "__rmatmul__"}
+_REFLECTED = {"add": "__radd__", "subtract": "__rsub__", "multiply": "__mul__", "matmul": "__rmatmul__"}
 _REFLECTED |= {"equal": "__eq__", "not_equal": "__ne__", "less": "__gt__", "less_equal": "__ge__"}
 _REFLECTED |= {"greater": "__lt__", "greater_equal": "__le__", "maximum": "maximum", "minimum": "minimum"}
 
@@ -29,6 +29,8 @@ _REFLECTED |= {"greater": "__lt__", "greater_equal": "__le__", "maximum": "maxim
 def _apply(matrix: Any, function: np.ufunc, how: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
     name, is_first = function.__name__, inputs[0] is matrix
     others = inputs[1:] if is_first else inputs[:1]
+    if options.get("axes") == [(-2, -1)] * 3 or options.get("axes") == [(-1,), (-2, -1), (-1,)]:
+        del options["axes"]  # `dense @= matrix` names the usual ones
     if name == "square":
         name, others = "power", (2,)
     method = getattr(matrix, _METHODS.get(name, name) if is_first else _REFLECTED.get(name, ""), None)
@@ -40,9 +42,8 @@ def _apply(matrix: Any, function: np.ufunc, how: str, *inputs: Any, out: Any = N
     result = method(*others)
     if out is None or result is NotImplemented:
         return result
-    return delivered(
-        result.toarray() if isinstance(result, matrix._view_class) else result, out[0]
-    )  # as for `dense += matrix`
+    dense = result.toarray() if isinstance(result, matrix._view_class) else result
+    return delivered(dense, out[0])  # as for `dense += matrix`
 
 
 class _ArrayUfunc:

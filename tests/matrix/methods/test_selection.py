@@ -131,7 +131,8 @@ def test_explicit_zeros_stay_and_a_wide_matrix_needs_no_table_of_columns(device)
         ([[0, 1]], IndexError, "must have 1 dimension"),
         (([0, 1], [1, 2, 3]), IndexError, "which can't be broadcast"),
         (np.s_[:, :, :], IndexError, "at most 2 indices"),
-        (None, TypeError, "the row index must be"),
+        (None, TypeError, "an index can't hold None"),
+        (np.s_[:, "name"], IndexError, "the column index must be"),
     ],
 )
 def test_a_bad_index_is_named_and_the_matrix_still_works(device, key, error, words):
