@@ -2,7 +2,9 @@
 
 import hypothesis.strategies as st
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 from hypothesis import given
 from support import (
@@ -98,6 +100,44 @@ def test_indices_of_any_library_type_and_stride(device):
     assert_holds(matrix.tuned()[:, np.int32(3)], dense[:, 3:4])
 
 
+def test_pandas_indices_and_masks_count_by_position(device):
+    matrix, dense = matrix_on(device, 6, 7)
+    kinds, rows = pd.Series(list("uvuuvu"), index=range(9, 3, -1)), pd.Series([5, 0, -2], index=[2, 1, 0])
+    for mask in kinds == "u", kinds.astype("string") == "u", kinds.astype("string").array == "u":
+        assert_holds(matrix[mask], dense[[0, 2, 3, 5]])
+    for listed in rows, pd.Index(rows), rows.astype("Int64"), rows.array:
+        assert_holds(matrix[:, listed], dense[:, [5, 0, -2]])
+        assert_same(matrix[listed, listed], dense[[5, 0, -2], [5, 0, -2]])
+    with pytest.raises(IndexError, match="the row index has the type object"):
+        matrix[kinds]
+
+
+@pytest.mark.parametrize("dtype", ["bool", BFLOAT16, "float64"], ids=str)
+def test_elements_pairs_and_blocks(device, dtype):
+    matrix, dense = matrix_on(device, 11, 7, dtype, 0.6)
+    rows, columns, mask = np.array([4, -1, 0, 4]), np.array([6, 0, -3, 6]), random_dense((11, 7), bool)
+    for own, filled, turn in (matrix, dense, np.asarray), (matrix.T, dense.T, np.transpose):
+        for key in (5, -2), (np.int8(3), np.array(1)), (rows, columns), (rows[:0], columns[:0]), turn(mask):
+            assert_same(own[key], filled[key])
+        assert_same(own[put(rows, device), put(columns, device)], filled[rows, columns])
+        for key in np.ix_(rows, columns), (rows[:, None], columns), (rows.reshape(2, 2), columns[:2]), ((1, 0),):
+            assert_holds(own[key], filled[key])
+        assert_holds(own[3, columns], filled[[3]][:, columns])
+        assert_holds(own[rows, 3], filled[rows][:, [3]])
+    for key in sg.CSRArray(mask, device=device), scipy.sparse.coo_array(mask), put(mask, device), mask.tolist():
+        assert_same(matrix[key], dense[mask])
+        assert_same(matrix[..., key], dense[mask])
+
+
+def test_iteration_and_nonzero_go_row_by_row(device):
+    matrix, dense = matrix_on(device, 5, 4, density=0.6)
+    matrix.data[0] = dense[tuple(np.argwhere(dense)[0])] = 0
+    for own, filled in (matrix, dense), (matrix.T, dense.T):
+        assert [row.toarray().tolist() for row in own] == filled[:, None].tolist()
+        for found, expected in zip(np.nonzero(own), filled.nonzero(), strict=True):
+            assert_same(found, expected.astype("int32"))
+
+
 def test_a_selection_is_a_copy_of_the_present_values(device):
     matrix, dense = matrix_on(device, 11, 7)
     earlier = matrix[:], matrix[2:], matrix.T[1:], matrix[:, ::-1]
@@ -130,6 +170,10 @@ def test_explicit_zeros_stay_and_a_wide_matrix_needs_no_table_of_columns(device)
         ([0.5], IndexError, "must hold integers or booleans, not float64"),
         ([[0, 1]], IndexError, "must have 1 dimension"),
         (([0, 1], [1, 2, 3]), IndexError, "which can't be broadcast"),
+        (([0, 11], [1, 2]), IndexError, "the row index holds 11"),
+        ((0, -8), IndexError, "the column index holds -8"),
+        (np.ones((7, 11), bool), IndexError, r"a mask must be of bool and have the shape \(11, 7\)"),
+        ((scipy.sparse.eye_array(11, 7, dtype=bool), 0), IndexError, "the row index is sparse"),
         (np.s_[:, :, :], IndexError, "at most 2 indices"),
         (None, TypeError, "an index can't hold None"),
         (np.s_[:, "name"], IndexError, "the column index must be"),
