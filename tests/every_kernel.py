@@ -11,6 +11,7 @@ from graph_support import SIZE, assert_right, awkward_edges, kernels, tensors_fo
 from support import ROOT, assert_product, assert_same, put, random_dense, with_row_lengths
 
 import sparsegpu as sg
+import sparsegpu.linalg
 from sparsegpu import cusparse
 from sparsegpu.graph import Graph
 from sparsegpu.product.dispatch import multiply
@@ -99,10 +100,21 @@ def algebra():
     for axis in None, 0, 1:
         np.testing.assert_allclose(matrix.sum(axis).get(), full.sum(axis), atol=1e-3)
         assert_same(matrix.max(axis), full.max(axis))
+    np.testing.assert_allclose(matrix.T.copy().sum(0).get(), full.sum(1), atol=1e-3)  # short rows
     right = with_row_lengths([1, 0, 3, 2, 9] * 500 + [0, 0, 70], 3001)
     assert_product((matrix @ sg.CSRArray(right)).toarray(), full, right)
     assert_product(sg.matmul(matrix, sg.CSRArray(right), dense=True), full, right)
     assert_product(sg.matmul(matrix, matrix.T, dense=True), full, full.T)
+
+
+def solvers():
+    square = scipy.sparse.diags_array([-1, 2.5 + np.arange(1301) / 9, -1], offsets=[-1, 0, 1], shape=(1301, 1301))
+    matrix, b = sg.CSRArray(square), gpu((1301, 3), "float64")
+    for M in "jacobi", sg.diags_array(1 / square.diagonal()):
+        x, info = sg.linalg.cg(matrix, b, rtol=1e-9, M=M)
+        assert info == 0 and abs(square @ x.get() - b.get()).max() < 1e-6
+    values, vectors = (it.get() for it in sg.linalg.eigsh(matrix, 2, tol=1e-4, seed=0))
+    np.testing.assert_allclose(square @ vectors, vectors * values, atol=0.02)
 
 
 def sampled_and_extreme():
@@ -173,7 +185,7 @@ def run_our_own():
         call(launch, *arguments, **fields)
 
     with mock.patch.object(Launch, "_queue", noting):
-        for part in formats, columns, layouts, a_race, structure, algebra, sampled_and_extreme, dense, graphs:
+        for part in formats, columns, layouts, a_race, structure, algebra, solvers, sampled_and_extreme, dense, graphs:
             part()
     assert launched == kernel_names(), f"not launched: {kernel_names() - launched}"
     return launched

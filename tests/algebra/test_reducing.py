@@ -7,6 +7,7 @@ import pytest
 from support import BFLOAT16, EXACT, assert_same, host, matrix_on, precise, put, random_dense, with_row_lengths
 
 import sparsegpu as sg
+from sparsegpu.algebra.reducing import bands
 
 AXES = None, 0, 1
 
@@ -27,7 +28,25 @@ def test_rows_that_are_cut_into_chunks(device, lengths):
         assert_same(matrix.count_nonzero(axis), np.count_nonzero(dense, axis))
 
 
+@pytest.fixture(params=["atomics", "bands"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(bands, "LEAST_LENGTH", 1e9 if request.param == "atomics" else 1e-9)
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("dtype", ["int8", "float32", "complex128"])
+@pytest.mark.parametrize("width", [5000, 31_000], ids=["one slab", "three"])
+def test_column_statistics_of_rows_that_end_anywhere(device, width, dtype):
+    lengths = [0, 0, 1024, 1024, 0, 2047, 1, 4096, 5000, *[0] * 70, *[3, 700, 0, 90] * 12, 1025, 0]
+    source = with_row_lengths(lengths, width, dtype)
+    matrix, dense = sg.CSRArray(source, device=device), precise(source.toarray())
+    assert_same(matrix.getnnz(0), np.bincount(source.indices, minlength=width))
+    for name in "sum", "var":
+        np.testing.assert_allclose(host(getattr(matrix, name)(0)), getattr(dense, name)(0), 1e-7, 1e-12)
+
+
 @pytest.mark.gpu
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("scale", [1e-320, 1e-300, 1, 1e300])
 def test_a_sum_is_the_exact_one_rounded_however_it_is_stored(scale):
     dense = random_dense((700, 9), "float64") * scale * 10.0 ** np.arange(-4, 5)
@@ -41,6 +60,7 @@ def test_a_column_keeps_its_accuracy_beside_a_huge_one(device):
         assert_same(matrix.sum(0), precise(dense).sum(0).astype("float32"))
 
 
+@pytest.mark.usefixtures("either_way")
 def test_infinities_and_nans_stay_in_their_lines(device):
     dense = np.array([[np.inf, -np.inf, np.inf, np.nan, 1, 0], [1, 2, -np.inf, np.inf, 2, 0], [np.inf, 0, 0, 0, 3, 0]])
     for matrix in both_ways(dense, device):

@@ -23,6 +23,7 @@ from support import (
 
 import sparsegpu as sg
 from sparsegpu.algebra.spgemm import to_dense, to_sparse
+from sparsegpu.product.kernels.nvidia import gram as filled_gram
 
 # Their rows have from no terms to thousands, from few left entries and from many.
 LEFT = with_row_lengths([0, 1, 2, 4, 7, 9, 14, 30, 45, 70, 150, 3, 0, 1], 160)
@@ -202,3 +203,17 @@ def test_a_result_that_is_too_large_says_its_size(cupy, monkeypatch, many_terms,
 def test_bad_input_is_named(device, call, error, words):
     with pytest.raises(error, match=words):
         call(ours(np.ones((2, 3)), device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_the_gram_matrix_of_a_full_one_needs_no_transpose(dtype, monkeypatch):
+    monkeypatch.setattr(filled_gram, "BAND_BYTES", 9000)
+    monkeypatch.setattr(filled_gram, "PANEL", 16)
+    matrix, dense = matrix_on("cuda", 101, 37, dtype, 0.4)
+    assert_product(square := sg.matmul(matrix.T, matrix, dense=True), dense.T, dense)
+    assert_same(square.T, host(square))
+    assert "transposition" not in str(matrix._storage.pattern.structures._entries).lower()
+    matrix.data[0] = np.inf
+    is_reached = (dense[0] != 0)[:, None] & (np.arange(37) == dense[0].nonzero()[0][0])
+    assert_same(~np.isfinite(host(sg.matmul(matrix.T, matrix, dense=True))), is_reached | is_reached.T)

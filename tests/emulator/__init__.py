@@ -5,6 +5,7 @@ show races between blocks, the order of streams, speed, or a fault in intrinsics
 a GPU. docs/testing.md has more.
 """
 
+import contextlib
 import importlib.machinery
 import sys
 import types
@@ -15,13 +16,13 @@ import torch
 
 from emulator import arrays, building, cublas, cublas_lt, driver, memory
 from emulator.limits import needs_a_gpu, refusing
-from sparsegpu.runtime import devices
+from sparsegpu.runtime import devices, repeating
 from sparsegpu.runtime import driver as deferred
 from sparsegpu.runtime.jit import kernels
 
 _NUMPY_FUNCTIONS = (
-    "arange argsort bincount broadcast_to concatenate diff empty_like eye flatnonzero full isfinite maximum minimum "
-    "ones searchsorted split stack unique where zeros zeros_like"
+    "arange argsort ascontiguousarray bincount broadcast_to concatenate diff empty_like eye flatnonzero full isfinite "
+    "maximum minimum ones searchsorted split sqrt stack unique vdot where zeros zeros_like"
 )
 
 
@@ -101,6 +102,7 @@ def install():
         sp_mm=refusing("cuSPARSE"),
     )
     _keep_other_libraries_off_the_gpu()
+    repeating._graph_of = contextlib.nullcontext
     kernels.compiler = types.SimpleNamespace(PACKAGE=building.PACKAGE, build=building.build)
     vars(deferred.cupy).pop("cuda", None)  # that of a real CuPy, which found no GPU
     devices.why_no_gpu.cache_clear()

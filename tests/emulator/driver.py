@@ -124,6 +124,13 @@ def cuLaunchKernelEx(config, kernel, table, extra):
     return cuLaunchKernel(kernel, *grid, *block, config.sharedMemBytes, 0, table, extra)
 
 
+def cuGraphLaunch(steps, stream):
+    """Nothing is captured: a solver's graph is the list of its steps."""
+    for step, addresses in steps:
+        step(stream, addresses)
+    return (_SUCCESS,)
+
+
 @functools.cache
 def _switches():
     return ctypes.c_ulonglong.in_dll(building.scheduler(), "switches")

@@ -4,6 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
+import scipy.sparse.linalg
 from support import (
     assert_product,
     assert_same,
@@ -19,6 +20,7 @@ from support import (
 
 import sparsegpu as sg
 from sparsegpu.linalg import aslinearoperator, svds
+from sparsegpu.linalg.spectra import svd
 
 
 @pytest.mark.parametrize("center", [False, True])
@@ -34,11 +36,12 @@ def test_the_operator_and_its_adjoint(device, dtype, center):
             np.testing.assert_allclose(host(own @ put(x, device)), expected @ precise(x), 1e-5, 1e-5)
 
 
+@pytest.mark.parametrize("wrap", [aslinearoperator, lambda matrix: matrix], ids=["operator", "matrix"])
 @pytest.mark.parametrize("solver", ["cg", "gmres", "eigsh", "lobpcg"])
-def test_solvers_take_the_operator(device, solver):
+def test_each_librarys_solvers(device, solver, wrap):
     solve = getattr(importlib.import_module(f"{'scipy' if device == 'cpu' else 'cupyx.scipy'}.sparse.linalg"), solver)
     dense = np.diag(np.linspace(2, 4, 80) ** 3) + (part := random_sparse(80, 80, "float64", 0.05) / 4) + part.T
-    operator, b = aslinearoperator(sg.CSRArray(dense, device=device)), random_dense((80, 3), "float64")
+    operator, b = wrap(sg.CSRArray(dense, device=device)), random_dense((80, 3), "float64")
     if solver in ("cg", "gmres"):
         x, status = solve(operator, put(b[:, 0], device))
         assert status == 0
@@ -48,6 +51,30 @@ def test_solvers_take_the_operator(device, solver):
         np.testing.assert_allclose(np.sort(host(values)), np.linalg.eigvalsh(dense)[-3:], 1e-6)
 
 
+@pytest.mark.gpu
+def test_scipys_solvers_take_a_matrix_on_the_gpu():
+    dense = np.diag(np.arange(1.0, 81)) + (part := random_sparse(80, 80, "float64", 0.05) / 9) + part.T
+    matrix, b = sg.CSRArray(dense), random_dense(80, "float64")
+    for solve in scipy.sparse.linalg.cg, scipy.sparse.linalg.bicg, scipy.sparse.linalg.lsqr:
+        np.testing.assert_allclose(dense @ solve(matrix, b)[0], b, atol=1e-3)
+    np.testing.assert_allclose(scipy.sparse.linalg.eigsh(matrix, 3)[0], np.linalg.eigvalsh(dense)[-3:])
+
+
+@pytest.fixture(params=["Gram", "Lanczos"])
+def either_method(request, monkeypatch):
+    if request.param == "Lanczos":
+        monkeypatch.setattr(svd, "GRAM_SIDE", 0)
+        monkeypatch.setattr(svd, "STREAMED_GRAM_SIDE", 0)
+
+
+@pytest.mark.parametrize("density", [0.03, 0.3])
+@pytest.mark.parametrize("shape", [(900, 300), (300, 900)], ids=str)
+def test_a_short_side_needs_no_product_with_the_other_direction(device, shape, density, monkeypatch):
+    monkeypatch.setattr(svd, "_checked", None)
+    assert_svds(random_sparse(*shape, density=density), 5, device, center=True)
+
+
+@pytest.mark.usefixtures("either_method")
 @pytest.mark.parametrize("center", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
 @pytest.mark.parametrize(("shape", "k"), [((700, 500), 20), ((450, 600), 1), ((40, 23), 23), ((1, 5), 1)], ids=str)
@@ -57,6 +84,7 @@ def test_the_largest_triplets(device, shape, k, dtype, center):
 
 @pytest.mark.parametrize("center", [False, True])
 @pytest.mark.parametrize("shape", [(700, 450), (30, 90)], ids=str)
+@pytest.mark.usefixtures("either_method")
 def test_a_streamed_matrix(device, shape, center):
     dense, y = random_sparse(*shape, density=0.1), random_dense((shape[0], 2))
     matrix = sg.StreamedCSR(dense, dense.size, device=device)
@@ -90,6 +118,7 @@ def hard_matrices():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("name", "dense"), list(hard_matrices()), ids=lambda it: it if isinstance(it, str) else "")
+@pytest.mark.usefixtures("either_method")
 def test_hard_spectra(device, name, dense, dtype):
     skip_if_emulated("great sizes", device)
     assert_svds(dense.astype(dtype), 45, device, center=name.startswith(("large means", "constant")))

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import scipy.sparse
 from support import assert_same, matrix_on, put
 
 import sparsegpu as sg
@@ -30,8 +29,6 @@ CASES = [
     (lambda A, B, C: sg.matmul(A, B, C, reduce="product"), ValueError, "reduce must be"),
     (lambda A, B, C: sg.matmul(A.astype(int), B.astype(int), algorithm="cusparse"), TypeError, "floating type"),
     (lambda A, B, C: sg.matmul(B, B), TypeError, "exactly one of a and b"),
-    (lambda A, B, C: A @ A.T, TypeError, "must be a dense"),
-    (lambda A, B, C: A @ scipy.sparse.eye_array(7), TypeError, "must be a dense"),
     (lambda A, B, C: A @ np.array(2.0), ValueError, "at least 1 dimension"),
     (lambda A, B, C: A @ np.array(["x"] * 7), TypeError, "the right operand has the type"),
     (lambda A, B, C: A @ np.ma.masked_all(7), TypeError, "masked array"),

@@ -17,7 +17,7 @@ from support import BFLOAT16, EXACT, FLOATING, run_script
 from tensors import E4M3, E5M2, layout
 
 from sparsegpu.algebra import filtering, mapping, stacking
-from sparsegpu.algebra.reducing import columns
+from sparsegpu.algebra.reducing import bands, columns
 from sparsegpu.algebra.reducing import rows as row_folds
 from sparsegpu.algebra.spgemm import to_dense, to_sparse
 from sparsegpu.cusparse import csr2dense
@@ -33,6 +33,8 @@ from sparsegpu.dense.tiles.terms import Form
 from sparsegpu.graph.kernels import adjacency
 from sparsegpu.graph.kernels.aggregation import aggregation
 from sparsegpu.graph.kernels.attention import Problem, attention
+from sparsegpu.linalg.spectra import blocks
+from sparsegpu.linalg.systems.iteration import ITERATE
 from sparsegpu.matrix.methods import selection
 from sparsegpu.product.kernels import padding, sampled
 from sparsegpu.product.kernels.direct import column_major, merge_path
@@ -136,6 +138,7 @@ def algebra_instances():
         for fold in total, least:
             yield from (columns.ADD_TO_COLUMNS(*fold, False), columns.FINISH_COLUMNS(*fold))
         yield from (columns.ADD_TO_COLUMNS(*total, True), row_folds.FOLD_CHUNKS(*total, index))
+        yield from (bands.ADD_BANDS(*total, index), bands.JOIN_BANDS(*total, index))
         yield row_folds.FOLD_ROWS(template("Extreme", "Order<6, false>", dtype, True), dtype, INT64, index, index)
         types = template("FactorTypes", dtype, sums, *[index] * 4)
         yield from (to_dense.ADD_SLABS(types, dtype, index == INT64), to_dense.MIRROR(dtype))
@@ -147,6 +150,12 @@ def algebra_instances():
         for function in Function.LOG1P, Function.EXPM1, Function.SIGN, Function.RINT:
             forms = (Form(line, function, False),) * 3
             yield plan_elementwise((9,), line, forms, (Arithmetic.POWER, Arithmetic.DIVIDE), dtype).instance
+
+
+def solver_instances():
+    for dtype in FLOAT32, COMPLEX:
+        yield from (ITERATE(stage, dtype, dtypes.real(dtype)) for stage in range(4))
+        yield from (blocks.DRAW(dtype), blocks.BLEND_BLOCKS(dtypes.precise(dtype), dtype))
 
 
 def graph_instances():
@@ -209,6 +218,7 @@ def instances():
     yield from dense_instances()
     yield from workload_instances()
     yield from algebra_instances()
+    yield from solver_instances()
     yield from graph_instances()
     for index in (INT32, INT64):
         yield validation.VALIDATE(index, index)

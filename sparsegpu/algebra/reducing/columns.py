@@ -15,7 +15,8 @@ _ENOUGH_COUNTERS, _MOST_COPIES = 1 << 16, 128  # atomics on one address run one 
 
 def fold_columns(context: LaunchContext, pattern: Pattern, fold: Fold) -> None:
     (rows, columns), types = pattern.shape, (fold.kind, *fold.types, pattern.indices.dtype)
-    passes = [ADD_TO_COLUMNS(*types, measures) for measures in (True, False)[not fold.is_float_sum :]]
+    is_scaled = fold.total is not None and fold.total.kind == "f"
+    passes = [ADD_TO_COLUMNS(*types, measures) for measures in (True, False)[not is_scaled :]]
     compile_ahead(context.device, *passes, finish := FINISH_COLUMNS(*types))
     copies = min(power_of_two(_ENOUGH_COUNTERS / columns), _MOST_COPIES)
     size = 8 * columns * (1 + copies * len(passes))

@@ -47,4 +47,4 @@ class Fold(NamedTuple):
     terms: dict[str, Any]  # `Terms`
     totals: dict[str, Any]  # `Totals`
     length: int = 0  # of a line, if its zeros count for an extreme
-    is_float_sum: bool = False
+    total: DType | None = None  # what a sum is added in

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsegpu.algebra.reducing import bands
 from sparsegpu.algebra.reducing.columns import fold_columns
 from sparsegpu.algebra.reducing.lines import Fold, Lines, Order, Summand
 from sparsegpu.algebra.reducing.rows import fold_rows
@@ -21,10 +22,12 @@ _UINT64 = np.dtype("uint64")
 def _run(context: LaunchContext, lines: Lines, fold: Fold) -> None:
     if 0 in lines.shape:
         return
-    if lines.pattern and lines.are_columns:
-        fold_columns(context, lines.pattern, fold)
-    else:
+    if not (lines.pattern and lines.are_columns):
         fold_rows(context, lines, fold)
+    elif fold.total is not None and bands.suits(lines.pattern):
+        bands.sum_bands(context, lines.pattern, fold)
+    else:
+        fold_columns(context, lines.pattern, fold)
 
 
 def _line_of_each_entry(lines: Lines) -> Any:
@@ -60,14 +63,14 @@ def sums(
 
     `centres` are float64, or complex128 for complex values.
     """
-    values, out, is_exact = lines.values, cupy.ndarray(lines.shape, dtype), dtypes.is_exact(dtype)
+    values, out, total = lines.values, cupy.ndarray(lines.shape, dtype), _UINT64 if dtypes.is_exact(dtype) else FLOAT64
     parts = 1 + (dtype.kind == "c")  # the real and imaginary ones are added apart
     types = dtypes.real(values.dtype) if parts == 2 else values.dtype, dtypes.real(dtype)
-    kind = template("Sum", int(summand), _UINT64 if is_exact else FLOAT64)
+    kind = template("Sum", int(summand), total)
     for part in range(parts):
         terms = {"values": values.data.ptr + part * types[0].itemsize, "centres": centres, "step": parts}
         totals = {"out": out.data.ptr + part * types[1].itemsize, "step": parts, "divisor": divisor}
-        _run(context, lines, Fold(kind, types, terms, totals, is_float_sum=not is_exact))
+        _run(context, lines, Fold(kind, types, terms, totals, total=total))
     return out
 
 

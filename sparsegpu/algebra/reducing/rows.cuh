@@ -22,7 +22,8 @@ struct RowArguments {
 
 // A float's rounding errors are kept, so that its sum is nearly always the exact one, rounded once.
 template <int kSummand, class Total>
-struct Sum {
+struct alignas(16) Sum {
+  static constexpr int kTerms = kSummand;
   Total total, error;
 
   template <class Arguments>

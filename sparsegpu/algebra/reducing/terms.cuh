@@ -17,25 +17,29 @@ struct Terms {
   const double* centres;  // of each line, for kDeviation; complex ones if the values are. With none, they are 0.
   int64 step;
 
+  __device__ Value value(int64 entry) const { return read_only(values + entry * step); }
+
   // Total is double, or uint64 for an exact sum.
   template <int kSummand, class Total>
-  __device__ Total at(int64 entry, int64 line) const {
+  __device__ Total of(Value value, int64 line) const {
     if constexpr (kSummand == kOne) {
       return 1;
+    } else if constexpr (kSummand == kNonzero) {
+      return convert<bool>(value);
+    } else if constexpr (kSummand == kValue) {
+      return convert<Total>(value);
+    } else if constexpr (kIsComplex<Value>) {
+      const double re = value.re - (centres ? centres[2 * line] : 0), im = value.im - (centres ? centres[2 * line + 1] : 0);
+      return __dmul_rn(re, re) + __dmul_rn(im, im);
     } else {
-      const Value value = read_only(values + entry * step);
-      if constexpr (kSummand == kNonzero) {
-        return convert<bool>(value);
-      } else if constexpr (kSummand == kValue) {
-        return convert<Total>(value);
-      } else if constexpr (kIsComplex<Value>) {
-        const double re = value.re - (centres ? centres[2 * line] : 0), im = value.im - (centres ? centres[2 * line + 1] : 0);
-        return __dmul_rn(re, re) + __dmul_rn(im, im);
-      } else {
-        const double distance = convert<double>(value) - (centres ? read_only(centres + line) : 0);
-        return __dmul_rn(distance, distance);  // never fused, so that rows and columns round alike
-      }
+      const double distance = convert<double>(value) - (centres ? read_only(centres + line) : 0);
+      return __dmul_rn(distance, distance);  // never fused, so that rows and columns round alike
     }
+  }
+
+  template <int kSummand, class Total>
+  __device__ Total at(int64 entry, int64 line) const {
+    return of<kSummand, Total>(kSummand == kOne ? Value{} : value(entry), line);
   }
 };
 

@@ -59,7 +59,7 @@ class Factors(NamedTuple):
 
 
 def factors_of(context: LaunchContext, left: Entries, right: Entries, is_gram: bool, dtype: Any = None) -> Factors:
-    dtype = dtype or dtypes.product_type(left[1].dtype, right[1].dtype)
+    dtype = dtypes.product_type(left[1].dtype, right[1].dtype) if dtype is None else dtype
     left, right = (
         (pattern, values if values.dtype == dtype else start_copy(context, view_of(values), dtype))
         for pattern, values in (left, right)

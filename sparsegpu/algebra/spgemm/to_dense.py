@@ -42,4 +42,10 @@ def multiply_to_dense(context: LaunchContext, factors: Factors, target: View) ->
     for launch in launches:
         launch(context, **fields, chunks=partials, chunk_bits=chunk.bit_length() - 1)
     if factors.is_gram:
-        Launch(MIRROR(target.dtype), grid_for((-(-rows // WARP)) ** 2, 1))(context, square=target, side=rows)
+        mirror(context, target)
+
+
+def mirror(context: LaunchContext, square: View) -> None:
+    """Copies the upper triangle of a matrix in C order to the lower one."""
+    side = square.shape[0]
+    Launch(MIRROR(square.dtype), grid_for((-(-side // WARP)) ** 2, 1))(context, square=square, side=side)

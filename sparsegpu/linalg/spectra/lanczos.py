@@ -1,68 +1,17 @@
-"""The largest eigenpairs of a positive semidefinite operator, by block Lanczos with thick restarts.
-
-It is written against the array namespace `xp`. Vectors stay on their device, and only small matrices come to the host.
-"""
+"""The largest eigenpairs of a positive semidefinite operator, by block Lanczos with thick restarts."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from sparsegpu.runtime.dtypes import DType, precise
+from sparsegpu.linalg.columns import on_host
+from sparsegpu.linalg.spectra.blocks import Space, orthonormal
+from sparsegpu.runtime.dtypes import precise
 
 _MOST_RESTARTS = 1000
-_RESOLVED = 1e-7  # of the largest singular value of a block: what its Gram matrix can tell from zero
-_SOUND = 1e-2  # of its squared length, left to every direction of a block that one pass makes orthonormal
 _NARROW, _WIDE = 16, 32  # blocks; wider ones need more arithmetic, and narrower ones apply the operator more often
 _SPARE, _GROWN = 32, 288  # vectors kept at a restart beyond those wanted, and added before the next
-
-
-class Space(NamedTuple):
-    """Where vectors live, and how random ones are drawn."""
-
-    xp: Any
-    dtype: DType
-    rng: np.random.Generator
-
-    def random(self, rows: int, columns: int) -> Any:
-        return self.put(self.rng.random((rows, columns), np.float32) - np.float32(0.5))
-
-    def put(self, array: Any) -> Any:
-        return self.xp.asarray(np.ascontiguousarray(array, self.dtype))
-
-
-def on_host(array: Any) -> Any:
-    """In double precision."""
-    array = array if isinstance(array, np.ndarray) else array.get()
-    return array.astype(precise(array.dtype))
-
-
-def orthonormal(space: Space, block: Any, basis: Any = None) -> tuple[Any, Any]:
-    """Orthonormal columns that span the block's, and that block's Gram matrix.
-
-    They are orthogonal to the rows of `basis` too, as the block nearly is. Random ones make up for a lack of rank.
-    """
-    grams = []
-    while True:
-        given = _gram(block)
-        if basis is not None:
-            block = block - basis.T @ (basis.conj() @ block)
-        given, gram = on_host(space.xp.stack([given, given if basis is None else _gram(block)]))
-        if not np.isfinite(gram).all():
-            raise FloatingPointError
-        grams.append(gram)
-        squares, directions = np.linalg.eigh(gram)
-        least = _RESOLVED**2 * squares[-1] or 1
-        block = block @ space.put(directions / np.sqrt(squares.clip(least)))
-        if squares[0] > max(_SOUND * given.diagonal().real.max(), least / 2):
-            return block, grams[0]
-        if len(grams) > 2 and (lost := int((squares < max(least, 1e-8)).sum())):
-            block[:, :lost] = space.random(len(block), lost)
-
-
-def _gram(block: Any) -> Any:
-    wide = block.astype(precise(block.dtype), copy=False)
-    return wide.conj().T @ wide
 
 
 def dominant_space(

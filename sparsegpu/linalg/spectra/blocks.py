@@ -1,0 +1,88 @@
+"""Blocks of vectors: drawing them, adding them and making them orthonormal. See blocks.cuh.
+
+Vectors stay on their device, and only small matrices come to the host.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsegpu.linalg.columns import on_host
+from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
+from sparsegpu.runtime.driver import cupy
+from sparsegpu.runtime.dtypes import DType, precise
+from sparsegpu.runtime.jit.kernels import BLOCK, Launch, grid_for, kernel_template
+
+DRAW, BLEND_BLOCKS = kernel_template(__file__, "draw"), kernel_template(__file__, "blend_blocks")
+_MOST_BLOCKS = 4  # kMostBlocks
+_RESOLVED = 1e-7  # of the largest singular value of a block: what its Gram matrix can tell from zero
+_SOUND = 1e-2  # of its squared length, left to every direction of a block that one pass makes orthonormal
+
+
+class Space(NamedTuple):
+    """Where vectors live, and how random ones are drawn."""
+
+    context: LaunchContext
+    dtype: DType
+    rng: np.random.Generator
+
+    @property
+    def xp(self) -> Any:
+        return self.context.device.xp
+
+    def random(self, rows: int, columns: int) -> Any:
+        return _drawn(self.context, self, (rows, columns))
+
+    def put(self, array: Any) -> Any:
+        return self.xp.asarray(np.ascontiguousarray(array, self.dtype))
+
+
+@with_cpu_twin(lambda _, space, shape: space.put(space.rng.random(shape, np.float32) - np.float32(0.5)))
+def _drawn(context: LaunchContext, space: Space, shape: tuple[int, int]) -> Any:
+    block, seed = cupy.ndarray(shape, space.dtype), int(space.rng.integers(1 << 63))
+    Launch(DRAW(space.dtype), grid_for(block.size, 4 * BLOCK))(context, block=block, count=block.size, seed=seed)
+    return block
+
+
+def _blend_on_cpu(_: LaunchContext, blocks: list[Any], weights: Any, out: Any) -> Any:
+    out[...] = sum(block * row.astype(block.dtype) for block, row in zip(blocks, weights, strict=True))
+    return out
+
+
+@with_cpu_twin(_blend_on_cpu)
+def blend(context: LaunchContext, blocks: list[Any], weights: Any, out: Any) -> Any:
+    """`out` becomes the sum of a few C-order blocks of one type, each times its row of float64 `weights`."""
+    whole = out.shape[1] // math.gcd(out.shape[1], BLOCK)  # the fewest blocks of threads that hold whole rows
+    grid = -(-min(grid_for(out.size)[0], context.device.hardware.threads // BLOCK) // whole) * whole, 1, 1
+    launch = Launch(BLEND_BLOCKS(blocks[0].dtype, out.dtype), grid, count=out.size, columns=out.shape[1])
+    launch(context, blocks=blocks + [None] * (_MOST_BLOCKS - len(blocks)), weights=weights, out=out)
+    return out
+
+
+def orthonormal(space: Space, block: Any, basis: Any = None) -> tuple[Any, Any]:
+    """Orthonormal columns that span the block's, and that block's Gram matrix.
+
+    They are orthogonal to the rows of `basis` too, as the block nearly is. Random ones make up for a lack of rank.
+    """
+    grams = []
+    while True:
+        given = _gram(block)
+        if basis is not None:
+            block = block - basis.T @ (basis.conj() @ block)
+        given, gram = on_host(space.xp.stack([given, given if basis is None else _gram(block)]))
+        if not np.isfinite(gram).all():
+            raise FloatingPointError
+        grams.append(gram)
+        squares, directions = np.linalg.eigh(gram)
+        least = _RESOLVED**2 * squares[-1] or 1
+        block = block @ space.put(directions / np.sqrt(squares.clip(least)))
+        if squares[0] > max(_SOUND * given.diagonal().real.max(), least / 2):
+            return block, grams[0]
+        if len(grams) > 2 and (lost := int((squares < max(least, 1e-8)).sum())):
+            block[:, :lost] = space.random(len(block), lost)
+
+
+def _gram(block: Any) -> Any:
+    wide = block.astype(precise(block.dtype), copy=False)
+    return wide.conj().T @ wide

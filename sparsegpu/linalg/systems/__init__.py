@@ -1,0 +1,1 @@
+"""Linear systems, by conjugate gradients."""

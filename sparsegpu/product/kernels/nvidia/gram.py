@@ -1,0 +1,32 @@
+"""`A.T @ A` of a fairly full matrix, by cuBLAS in float64, with a band of rows filled in at a time."""
+
+from sparsegpu.dense.contraction import blas
+from sparsegpu.product.kernels.nvidia.filling import fill
+from sparsegpu.runtime.arrays import View, view_of
+from sparsegpu.runtime.context import LaunchContext
+from sparsegpu.runtime.dtypes import FLOAT64
+from sparsegpu.structure.pattern import Entries
+from sparsegpu.structure.storage import Storage
+
+LEAST_DENSITY = 0.1  # below it, adding up the pairs of entries is quicker
+BAND_BYTES = 256 << 20
+PANEL = 512  # columns; narrower panels come nearer to one triangle, but cuBLAS is slower on them
+
+
+def suits(storage: Storage) -> bool:
+    rows, columns = storage.shape
+    is_full = storage.nnz > LEAST_DENSITY * rows * columns
+    return is_full and storage.dtype.kind != "c" and storage.device.hardware.has_fast_doubles
+
+
+def fill_gram(context: LaunchContext, entries: Entries, gram: View) -> None:
+    """The upper triangle of `gram`, in float64. An Inf or NaN reaches its diagonal, and spoils the rest."""
+    (rows, side), width = entries[0].shape, entries[0].shape[1] + entries[0].shape[1] % 2
+    bands = -(-rows // max(1, BAND_BYTES // (FLOAT64.itemsize * width)))
+    room = context.scratch((-(-rows // bands), width), FLOAT64)
+    for first in range(0, rows, room.shape[0]):
+        band = room.sliced(slice(0, min(room.shape[0], rows - first)))
+        fill(context, entries[0], view_of(entries[1]), band, (first, 0))
+        for low in range(0, side, PANEL):
+            panel, right = slice(low, min(low + PANEL, side)), band.columns(low, side - low)
+            blas.gemm(context, band.T.sliced(panel), right, gram.sliced(panel).columns(low, side), 1, int(first > 0))
