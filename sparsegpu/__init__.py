@@ -2,6 +2,7 @@
 
 from sparsegpu.dense.transpose import transpose
 from sparsegpu.files.loading import load
+from sparsegpu.files.saving import save
 from sparsegpu.matrix.calls import csrmm2, csrmmB, explain, matmul, sddmm
 from sparsegpu.matrix.csr import CSRArray
 from sparsegpu.matrix.einsum import einsum, tensordot
@@ -35,6 +36,7 @@ __all__ = [
     "load",
     "matmul",
     "random_array",
+    "save",
     "sddmm",
     "tensordot",
     "transpose",

@@ -11,7 +11,8 @@ import numpy as np
 
 from sparsegpu import CSRArray, load
 from sparsegpu.cli.contenders import Contenders, on_host
-from sparsegpu.cli.output import check_output, write_whole
+from sparsegpu.cli.output import check_output
+from sparsegpu.files.saving import write_whole
 from sparsegpu.runtime.context import context_for
 from sparsegpu.runtime.devices import CPU, resolve
 from sparsegpu.runtime.driver import Deferred
@@ -35,13 +36,13 @@ class Row(NamedTuple):
         return f"{max(1, math.ceil(self.tuning / saved)):,} products"
 
 
-def bench(path: str, widths: Sequence[int], plot: str | None) -> None:
+def bench(path: str, widths: Sequence[int], plot: str | None, key: str | None = None) -> None:
     if min(widths) < 1:
         raise ValueError(f"--width must be at least 1, not {min(widths)}")
     if plot:
         _check_plot(plot)
         check_output(plot, path)
-    matrix = load(path, device="cpu")
+    matrix = load(path, device="cpu", key=key)
     matrix = matrix.astype("complex64" if matrix.dtype.kind == "c" else "float32")
     if not matrix.nnz:
         raise ValueError(f"{path} has no entries, so there is nothing to time")

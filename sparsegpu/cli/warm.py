@@ -48,12 +48,14 @@ def _calls(matrix: CSRArray, width: int, tuned: bool) -> None:
     sparsegpu.sddmm(matrix, g, b.T)
 
 
-def warm(paths: Sequence[str], types: Sequence[str], widths: Sequence[int], tuned: bool) -> str:
+def warm(paths: Sequence[str], types: Sequence[str], widths: Sequence[int], tuned: bool, key: str | None = None) -> str:
     kinds, start = [dtypes.supported(name, "--dtype") for name in types], time.perf_counter()
     if min(widths) < 1:
         raise ValueError(f"--width must be at least 1, not {min(widths)}")
+    if key is not None and not paths:
+        raise ValueError("--key needs a MATRIX to look in")
     device = devices.resolve("cuda")
-    matrices = [sparsegpu.load(path, device=device) for path in paths] or list(_stand_ins())
+    matrices = [sparsegpu.load(path, device=device, key=key) for path in paths] or list(_stand_ins())
     cases = list(itertools.product([matrix.astype(kind) for matrix in matrices for kind in kinds], widths))
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
         runs = [threads.submit(_calls, matrix, width, tuned) for matrix, width in cases]

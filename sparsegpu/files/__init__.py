@@ -1,1 +1,1 @@
-"""Reading matrices from files."""
+"""Reading matrices from files, and writing them."""

@@ -1,4 +1,4 @@
-"""Reads a Matrix Market file, a block of lines at a time.
+"""Reads and writes a Matrix Market file, a block of lines at a time.
 
 SciPy parses the numbers, but sees only lines that have been checked and put in its spelling. By itself it reads a
 number up to its first odd character and drops the rest of the line, so that 1,5 is 1. It also takes the values that a
@@ -8,15 +8,23 @@ symmetric array lacks for zeros, and doubles those that a symmetric file gives i
 import collections
 import decimal
 import io
-import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import scipy
 
+from sparsegpu.files.building import Parsed
+from sparsegpu.files.errors import check_room
+from sparsegpu.files.exact import bits_of, recast, restored
+from sparsegpu.files.opening import progress_bar, text_file
+from sparsegpu.runtime import dtypes
+from sparsegpu.structure.bands import limited_bands
+
 BLOCK = 4 << 20  # characters
+_WRITTEN_AT_ONCE = 1 << 20  # entries
+_TYPE_NOTE = "% sparsegpu dtype: "  # a comment, since the banner knows no widths
 
 _FIELDS = {name: name for name in ("real", "integer", "unsigned-integer", "complex", "pattern")}
 _FIELDS |= {"double": "real", "float": "real"}
@@ -29,6 +37,8 @@ _COMMENT = re.compile(rb"(?<!\S)[%#!][^\n\0]*")  # not inside a word, as in 50% 
 _DIGITS_AS_ONES = bytes.maketrans(b"0123456789", b"1" * 10)
 _FORTRAN_EXPONENTS = bytes.maketrans(b"Dd", b"ee")
 _MOST_DIGITS = 20  # of a 64-bit integer
+_NAN = re.compile(rb"nan(?:\(0x([0-9a-f]{1,13})\))?", re.IGNORECASE)  # with its payload, as in C
+_FRACTION, _PLAIN_NAN = (1 << 52) - 1, 1 << 51  # bits of a double
 
 
 class Header(NamedTuple):
@@ -38,17 +48,57 @@ class Header(NamedTuple):
     shape: tuple[int, int]
     entries: int  # that follow it
     lines: int  # that it takes
+    saved_as: str | None  # the type that `write` was given
 
 
-def read(file: Any, check_room: Callable[[tuple[int, int], int], None]) -> Any:
-    """A SciPy or NumPy matrix from a binary file. `check_room` sees the shape and the count before any entry."""
-    # That function knows UTF-8 and UTF-16 by their first bytes, as Windows programs write them.
-    with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "replace") as text:
+def read(name: str, transposed: bool = False) -> Parsed:
+    with text_file(name) as text:
         header = _header(text)
         check_room(header.shape, header.entries)
-        parts = list(_blocks(text, header))
+        matrix = _assembled(list(_blocks(text, header)), header)
+    matrix = matrix.T if transposed else matrix
+    if header.saved_as and header.layout == "coordinate":
+        return Parsed((restored(matrix.data, header.saved_as), matrix.coords), matrix.shape)
+    return Parsed(matrix, matrix.shape)
+
+
+def write(file: Any, data: Any, indices: Any, indptr: Any, shape: tuple[int, int]) -> None:
+    """Every entry, in order. A float gets the digits of its double, so that any reader finds the same number."""
+    integer = data.dtype if data.dtype == np.uint64 else dtypes.INT64
+    wide = integer if dtypes.is_exact(data.dtype) else dtypes.precise(data.dtype)
+    field = {"i": "integer", "u": "unsigned-integer", "f": "real", "c": "complex"}[wide.kind]
+    banner = f"%%MatrixMarket matrix coordinate {field} general"
+    file.write(f"{banner}\n{_TYPE_NOTE}{data.dtype}\n{shape[0]} {shape[1]} {len(data)}\n".encode())
+    with progress_bar("Writing", len(data)) as bar:
+        for band in limited_bands(indptr, _WRITTEN_AT_ONCE) if len(data) else ():
+            rows = np.repeat(np.arange(band.rows.start, band.rows.stop), np.diff(indptr[band.offsets]))
+            file.write(_lines(recast(data[band.entries], wide), (rows, indices[band.entries]), shape, field))
+            bar.update(band.nnz)
+
+
+def _lines(values: Any, places: tuple[Any, Any], shape: tuple[int, int], field: str) -> bytes:
+    text = io.BytesIO()
+    scipy.io.mmwrite(text, scipy.sparse.coo_array((values, places), shape=shape), field=field, symmetry="general")
+    lines = re.sub(rb"\A(?:%.*\n)*.*\n", b"", text.getvalue())
+    nans = iter(_nans(values)[1])
+
+    def spelled(_: re.Match[bytes]) -> bytes:
+        sign, payload = divmod(int(next(nans)), 1 << 63)
+        return b"-" * sign + b"nan" + (b"" if payload & _FRACTION == _PLAIN_NAN else b"(%#x)" % (payload & _FRACTION))
+
+    return re.sub(rb"(?i)-?nan", spelled, lines) if np.isnan(values).any() else lines
+
+
+def _nans(values: Any) -> tuple[Any, Any]:
+    """Where they are among the real numbers, and their bits."""
+    places = np.flatnonzero(np.isnan(values.view(dtypes.real(values.dtype))))
+    return places, bits_of(values)[places]
+
+
+def _assembled(parts: list[tuple[Any, ...]], header: Header) -> Any:
+    """A SciPy or NumPy matrix. It empties `parts`."""
     *places, values = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    del parts
+    parts.clear()
     if header.layout == "array" and header.symmetry == "general":
         return values.reshape(header.shape, order="F")
     if header.layout == "array":  # the lower triangle, column by column
@@ -75,8 +125,13 @@ def _header(text: TextIO) -> Header:
         raise ValueError(f"the words of the banner {_shown(banner)} contradict each other")
 
     names = ["rows", "columns"] + ["entries"] * (layout == "coordinate")
-    number, line = next((it for it in lines if it[1].lstrip()[0] not in "%#!"), (0, ""))
-    if not line:
+    saved_as = None
+    for number, line in lines:  # noqa: B007
+        if line.lstrip()[0] not in "%#!":
+            break
+        if line.startswith(_TYPE_NOTE):
+            saved_as = line.removeprefix(_TYPE_NOTE).strip()
+    else:
         raise ValueError("Truncated: it ends before its sizes")
     sizes = [_whole(word) for word in _COMMENT.sub(b"", line.encode("ascii", "replace")).split()]
     if len(sizes) != len(names) or not all(size.isdigit() for size in sizes):
@@ -86,7 +141,7 @@ def _header(text: TextIO) -> Header:
         raise ValueError(f"a {symmetry} matrix must be square, not {rows} x {columns}")
     triangle = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
     count = count or [rows * columns if symmetry == "general" else triangle]
-    return Header(layout, field, symmetry, (rows, columns), count[0], number)
+    return Header(layout, field, symmetry, (rows, columns), count[0], number, saved_as)
 
 
 def _blocks(text: TextIO, header: Header) -> Iterator[tuple[Any, ...]]:
@@ -98,7 +153,10 @@ def _blocks(text: TextIO, header: Header) -> Iterator[tuple[Any, ...]]:
         lines, count = _respelled(block.removesuffix("\n").encode("ascii", "replace") + b"\n", header, before)
         found += count
         if count and found <= header.entries:
-            yield _parsed(lines, count, header, before)
+            arrays = _parsed(lines, count, header, before)
+            if header.saved_as and "(" in block:
+                _put_payloads(arrays[-1], block)
+            yield arrays
         before += lines.count(b"\n")
     if found != header.entries:
         kind = f"a {header.symmetry} array of {header.shape[0]} x {header.shape[1]} has"
@@ -157,6 +215,14 @@ def _parsed(lines: bytes, count: int, header: Header, before: int) -> tuple[Any,
     except (ValueError, OverflowError) as error:
         raise ValueError(re.sub(r"(?<=^Line )\d+", lambda it: str(int(it[0]) - 2 + before), str(error))) from None
     return (part.ravel(),) if is_array else (*part.coords, part.data)
+
+
+def _put_payloads(values: Any, block: str) -> None:
+    """SciPy reads only the sign of a NaN."""
+    places, bits = _nans(values)
+    words = _NAN.findall(_COMMENT.sub(b"", block.encode("ascii", "replace")))
+    payloads = np.array([int(word or b"0", 16) or _PLAIN_NAN for word in words], np.uint64)
+    bits_of(values)[places] = bits >> 52 << 52 | payloads
 
 
 def _mirrored(matrix: Any, symmetry: str) -> Any:

@@ -1,0 +1,62 @@
+"""Makes a matrix of arrays that were just read. They are validated, sorted and transposed once, on its device."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsegpu.dense.elementwise.copy import copy_to
+from sparsegpu.files.errors import check_room
+from sparsegpu.matrix.build import _from_sorted, build
+from sparsegpu.matrix.csr import CSRArray, wrap
+from sparsegpu.matrix.sources import Source, read_source
+from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.arrays import view_of
+from sparsegpu.runtime.context import context_for
+from sparsegpu.runtime.devices import CPU, Device
+from sparsegpu.runtime.dtypes import DType
+from sparsegpu.structure.entries import is_nonzero
+
+COMPRESSING_BYTES = 25  # that `compressed` takes for each element, besides its value
+
+
+class Parsed(NamedTuple):
+    """Arrays that nobody writes to while the matrix lives, so that it may keep them."""
+
+    source: Any  # as `CSRArray` takes it
+    shape: tuple[int, ...]
+    transposed: bool = False  # whether the matrix is the transpose of that
+
+    def matrix(self, dtype: DType | None, device: Device) -> CSRArray:
+        parts = read_source(self.source, self.shape)
+        check_room(parts.shape[::-1] if self.transposed else parts.shape)
+        dtypes.check_cast(parts.data.dtype, dtype := parts.data.dtype if dtype is None else dtype)
+        with context_for(device) as context:
+            parts = _from_coordinates(parts, device) if parts.format == "coo" else parts
+            if parts.format == "coo":
+                storage = build(parts, dtype, device, copy=False)
+            else:
+                arrays = parts.data.owner, parts.indices.owner, parts.major.owner
+                storage = _from_sorted(context, arrays, parts.shape, dtype)
+            return wrap(storage.copied(transposed=True) if self.transposed else storage)
+
+
+def _from_coordinates(parts: Source, device: Device) -> Source:
+    """Entries that come row by row need only their offsets. Others are sorted where their coordinates are."""
+    rows, height = parts.major.owner, parts.shape[0]
+    if not len(rows) or (rows[0] >= 0 and rows[-1] < height and (rows[1:] >= rows[:-1]).all()):
+        indptr = np.searchsorted(rows, np.arange(height + 1, dtype=np.result_type(rows, np.min_scalar_type(height))))
+        return Source("csr", parts.shape, parts.data, parts.indices, view_of(indptr))
+    if device is CPU:
+        return parts
+    columns, rows = (view_of(copy_to(view, device)) for view in (parts.indices, parts.major))
+    return Source("coo", parts.shape, parts.data, columns, rows)
+
+
+def compressed(dense: Any) -> tuple[Any, Any, Any]:
+    """The data, indices and indptr of a C-order array that has columns, on its device."""
+    view = view_of(dense)
+    (rows, columns), xp = view.shape, view.device.xp
+    places = xp.flatnonzero(is_nonzero(view))
+    data, indptr = dense.ravel()[places], xp.searchsorted(places, xp.arange(rows + 1) * columns)
+    places %= columns
+    return data, places, indptr
