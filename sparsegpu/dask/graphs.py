@@ -16,7 +16,7 @@ from sparsegpu.runtime.dtypes import DType
 _BRANCHES = 4  # of the tree sum; with fewer there are more tasks, and with more one worker receives too much
 
 
-def _split(numbers: range) -> list[range]:
+def split(numbers: range) -> list[range]:
     size = 1
     while size * _BRANCHES < len(numbers):
         size *= _BRANCHES
@@ -55,7 +55,7 @@ def product(blocks: Blocks, transposed: bool, dense: Any, axis: int) -> Any:
             block = TaskRef(blocks.futures[numbers[0]].key)
             layer[own] = Task(own, tasks.multiply, block, transposed, chunks[numbers[0]], axis, dtype)
         else:
-            parts = [add_task((f"part-{name}", it.start, it.stop), it, dtypes.widened(dtype)) for it in _split(numbers)]
+            parts = [add_task((f"part-{name}", it.start, it.stop), it, dtypes.widened(dtype)) for it in split(numbers)]
             layer[own] = Task(own, tasks.add, dtype, *parts)
         return TaskRef(own)
 

@@ -9,25 +9,28 @@ from typing import Any, NoReturn
 import dask.array
 import numpy as np
 
-from sparsegpu.dask import graphs, tasks
+from sparsegpu.dask import graphs, merging, tasks
 from sparsegpu.dask.placing import Blocks, Cluster
+from sparsegpu.files import annotated
+from sparsegpu.files.opening import is_path
 from sparsegpu.matrix.csr import CSRArray
-from sparsegpu.matrix.protocol import Matrix
 from sparsegpu.matrix.sources import positive
 from sparsegpu.product.product import summed_axis
 from sparsegpu.runtime.arrays import NUMPY, as_view, library_of
 from sparsegpu.runtime.arrays.foreign import Foreign
 from sparsegpu.runtime.devices import CPU, Device
+from sparsegpu.streaming.blockwise import Blockwise, Measure, Merge, Part, Place
 from sparsegpu.structure.bands import balanced_bands
 
 Path = str | os.PathLike[str]
 
 
-class DistributedCSR(Matrix):
+class DistributedCSR(Blockwise):
     """A sparse matrix in row blocks, each of which stays on one worker's GPU with its plans.
 
-    `A @ B`, `A.T @ G` and `X @ A` take NumPy or Dask arrays, and give lazy Dask arrays. The constructors use the
-    current `dask.distributed.Client`, and wait for the blocks. Their `device` is as in `CSRArray`, on each worker.
+    `A @ B`, `A.T @ G` and `X @ A` take NumPy or Dask arrays, and give lazy Dask arrays. The statistics and `gram`
+    wait, and give NumPy's. The constructors use the current `dask.distributed.Client`, and wait for the blocks. Their
+    `device` is as in `CSRArray`, on each worker.
     """
 
     __module__ = "sparsegpu.dask"
@@ -39,7 +42,12 @@ class DistributedCSR(Matrix):
 
     @classmethod
     def from_scipy(cls, S: Any, partitions: int, *, device: Any = None) -> "DistributedCSR":
-        """In `partitions` blocks of about equal nonzeros. A block that is lost with its worker can't be rebuilt."""
+        """In `partitions` blocks of about equal nonzeros. A block that is lost with its worker can't be rebuilt.
+
+        A backed AnnData matrix, or the path of one, goes to `from_files`.
+        """
+        if annotated.is_backed(S, None):
+            return cls.from_files([S], device=device, partitions=positive(partitions, "partitions"))
         partitions, cluster = positive(partitions, "partitions"), Cluster()
         matrix = S.to("cpu") if isinstance(S, CSRArray) else CSRArray(S, device="cpu", copy=False)
         pattern, data = matrix._storage.entries(matrix._transposed)
@@ -53,17 +61,23 @@ class DistributedCSR(Matrix):
         return cls._of(cluster.place(made, names, device))
 
     @classmethod
-    def from_files(cls, paths: Iterable[Path], *, device: Any = None) -> "DistributedCSR":
-        """The rows of files that `sparsegpu.load` reads, in the order given. Each file is one block.
+    def from_files(
+        cls, paths: Iterable[Path] | Path, *, device: Any = None, key: str | None = None, partitions: int | None = None
+    ) -> "DistributedCSR":
+        """The rows of files that `sparsegpu.load` reads with this `key`, in the order given.
 
-        Only the workers read them, and read them again if a block is lost.
+        Each file is one block, but an `.h5ad`, a `.zarr` or a backed AnnData matrix is cut into `partitions`: by
+        default, enough for every worker. Only the workers read them, each its own rows, and again if a block is lost.
         """
-        listed = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
-        names = [os.path.abspath(os.fsdecode(path)) for path in listed]
-        if not names:
+        is_one = is_path(paths) or annotated.node_of(paths) is not None
+        listed: Any = [paths] if is_one else paths
+        if not (files := [_piece_of(source, annotated.checked_key(key)) for source in listed]):
             raise ValueError("paths must name at least one file")
-        cluster = Cluster()
-        return cls._of(cluster.place(cluster.make(tasks.read_file, names, names, device), names, device))
+        partitions, cluster = None if partitions is None else positive(partitions, "partitions"), Cluster()
+        pieces = cluster.cut(files, partitions)
+        names = [str(piece) for piece in pieces]
+        matrix = cls._of(cluster.place(cluster.make(tasks.read_file, pieces, names, device), names, device))
+        return matrix.T if pieces[0].are_columns else matrix
 
     @classmethod
     def from_dask(cls, array: Any, *, device: Any = None) -> "DistributedCSR":
@@ -99,6 +113,12 @@ class DistributedCSR(Matrix):
         """The client's NumPy arrays. Between two products they are Dask's, and stay on the workers."""
         return CPU
 
+    def _folded(self, measure: Measure, merge: Merge) -> Part:
+        return merging.folded(self._storage, measure, merge)
+
+    def _each_pair(self, place: Place) -> None:
+        merging.each_pair(self._storage, place)
+
     def _computed(self, result: Any) -> Any:
         with warnings.catch_warnings():  # vectors go in the graph on purpose
             warnings.filterwarnings("ignore", "Sending large graph")
@@ -115,3 +135,15 @@ class DistributedCSR(Matrix):
         axis = summed_axis(self.shape, other.shape, on_left, own_name, name)
         self._storage.revive()
         return graphs.product(self._storage, self._transposed != on_left, other, axis)
+
+
+def _piece_of(source: Any, key: str | None) -> tasks.Piece:
+    if is_path(source):
+        path = os.path.abspath(os.fsdecode(source))
+        return tasks.Piece(path, key, annotated.is_annotated(path))
+    if not annotated.is_backed(source, key):
+        raise TypeError(f"paths must hold paths or backed AnnData matrices, not {type(source).__name__}")
+    node = annotated.node_of(source)
+    if not os.path.exists(path := annotated.file_of(node)):
+        raise ValueError(f"a backed matrix must be in a file that the workers can open, not in {path}")
+    return tasks.Piece(os.path.abspath(path), node.name, True)

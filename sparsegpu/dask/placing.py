@@ -65,6 +65,16 @@ class Cluster:
         bands = balanced_bands(np.cumsum([0, *weights]), len(self.workers))
         return [worker for worker, band in zip(self.workers, bands, strict=False) for _ in range(band.height)]
 
+    def cut(self, files: Sequence[tasks.Piece], partitions: int | None) -> list[tasks.Piece]:
+        """AnnData's are cut into pieces, by default so that every worker gets one."""
+        options = partitions, -(-len(self.workers) // len(files)), len(files) == 1
+        cuts = [self.client.submit(tasks.cut, it, *options, pure=False) if it.is_annotated else [it] for it in files]
+        pieces = [it if isinstance(it, list) else it.result() for it in cuts]
+        for failure in pieces:
+            if isinstance(failure, Exception):
+                raise failure
+        return [piece for own in pieces for piece in own]
+
     def make(self, read: tasks.Reader, sources: Sequence[Any], names: Sequence[str], device: Any) -> list[Any]:
         owners = self.owners([1] * len(sources))
         return self._each_on(owners, tasks.make, [(read, *it, device) for it in zip(sources, names, strict=True)])

@@ -1,26 +1,35 @@
-"""What runs on the workers: making a block, multiplying it, and adding partial results."""
+"""What runs on the workers: making a block, multiplying or measuring it, and merging partial results."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed import get_worker
 
 from sparsegpu.dense import call, engine
 from sparsegpu.dense.elementwise.copy import copy_to
 from sparsegpu.dense.tiles import Binary, Term
+from sparsegpu.files import annotated
+from sparsegpu.files.backed import BAND_BYTES
 from sparsegpu.files.loading import load
+from sparsegpu.matrix import exports
 from sparsegpu.matrix.csr import CSRArray
 from sparsegpu.product import dispatch
 from sparsegpu.product.product import Product, check_device
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View, as_view, view_of
 from sparsegpu.runtime.context import LaunchContext
-from sparsegpu.runtime.devices import CPU
+from sparsegpu.runtime.devices import CPU, resolve
 from sparsegpu.runtime.driver import is_out_of_gpu_memory
 from sparsegpu.runtime.dtypes import DType
+from sparsegpu.streaming.blockwise import Measure, Merge, Part, pair_product
+from sparsegpu.structure.bands import balanced_bands
+
+_MOST_ENTRIES = 1 << 28  # of a block, unless the user says otherwise; its Gram matrix takes some 10 GB to make
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +49,39 @@ class Made:
 Reader = Callable[[Any, str, Any], CSRArray]  # given a source, its name for errors, and a device
 
 
-def read_file(path: str, name: str, device: Any) -> CSRArray:
-    return load(path, device=device)
+class Piece(NamedTuple):
+    """A matrix in a file, or some of the rows that AnnData stores for it."""
+
+    path: str
+    key: str | None
+    is_annotated: bool
+    rows: slice | None = None
+    are_columns: bool = False  # whether those are columns of the matrix
+
+    def __str__(self) -> str:
+        lines = "columns" if self.are_columns else "rows"
+        return self.path if self.rows is None else f"{self.path} ({lines} {self.rows.start}:{self.rows.stop})"
+
+
+def cut(whole: Piece, partitions: int | None, fewest: int, is_alone: bool) -> list[Piece] | Exception:
+    """Reads only the offsets. Pieces of a CSC matrix can't be stacked with other files, so then it stays whole."""
+    try:
+        file = annotated.opened(whole.path, whole.key)
+    except Exception as error:
+        return error.with_traceback(None)
+    if file.transposed and not is_alone:
+        return [whole]
+    bands = balanced_bands(file.indptr, partitions or max(fewest, -(-int(file.indptr[-1]) // _MOST_ENTRIES)))
+    return [whole._replace(rows=band.rows, are_columns=file.transposed) for band in bands]
+
+
+def read_file(piece: Piece, name: str, device: Any) -> CSRArray:
+    if not piece.is_annotated:
+        return load(piece.path, device=device, key=piece.key)
+    file, target = annotated.opened(piece.path, piece.key), resolve(device)
+    if piece.rows and (piece.rows.stop > file.shape[0] or piece.are_columns != file.transposed):
+        raise ValueError(f"{name} has changed")
+    return file.stored_rows(piece.rows, target) if piece.rows else file.matrix(None, target)
 
 
 def read_chunk(chunk: Any, name: str, device: Any) -> CSRArray:
@@ -83,7 +123,8 @@ def make(read: Reader, source: Any, name: str, device: Any) -> Made | Exception:
 def _checksum(matrix: CSRArray) -> int:
     storage, checksum = matrix._storage, 0
     for array in storage.values.array, storage.pattern.indices, storage.pattern.indptr:
-        checksum = zlib.crc32(copy_to(view_of(array), CPU).view("uint8"), checksum)
+        for at in range(0, len(array), step := BAND_BYTES // array.itemsize):
+            checksum = zlib.crc32(copy_to(view_of(array[at : at + step]), CPU).view("uint8"), checksum)
     return checksum
 
 
@@ -132,3 +173,24 @@ def add(dtype: DType, *parts: Any) -> Any:
     return call.run(
         work, views, call.Result(views[0].shape, dtype), max((view.device for view in views), key=lambda it: it.index)
     )
+
+
+@_portable_errors()
+def measured(block: CSRArray, measure: Measure) -> Part:
+    """In NumPy's arrays, which any worker can merge and the client can hold."""
+    return tuple(copy_to(view_of(it), CPU) if hasattr(it, "shape") else it for it in measure(block))
+
+
+def merged(merge: Merge, first: Part, *others: Part) -> Part:
+    """From left to right. Dask may give a task the same arguments again, so they must not change."""
+    return functools.reduce(merge, others, copy.deepcopy(first))
+
+
+@_portable_errors()
+def on_host(block: CSRArray) -> tuple[tuple[Any, Any, Any], tuple[int, int]]:
+    return exports.arrays_on(CPU, block._pattern(), block._values(), block.dtype), block.shape
+
+
+@_portable_errors()
+def paired(block: CSRArray, earlier: tuple[tuple[Any, Any, Any], tuple[int, int]]) -> Any:
+    return copy_to(view_of(pair_product(block, CSRArray(*earlier, device=block.device).T)), CPU)

@@ -1,1 +1,1 @@
-"""A matrix that stays in host memory."""
+"""A matrix that stays in host memory or in a file."""

@@ -1,14 +1,16 @@
-"""The public class for a matrix that stays in host memory, and its products."""
+"""The public class for a matrix that stays in host memory or in a file, and its products."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from sparsegpu.dense import call, engine
 from sparsegpu.dense.elementwise.copy import copy, packed
 from sparsegpu.dense.tiles import Term
+from sparsegpu.files import annotated
 from sparsegpu.matrix.csr import CSRArray
-from sparsegpu.matrix.protocol import Matrix
 from sparsegpu.matrix.sources import check_same_shape, positive, read_source
 from sparsegpu.product.copies import why_pack
 from sparsegpu.product.dispatch import multiply
@@ -20,8 +22,10 @@ from sparsegpu.runtime.devices import CPU, Device, resolve
 from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.transfer.direct import download, upload
 from sparsegpu.runtime.transfer.page_locks import page_lock_of
-from sparsegpu.streaming.pipeline import HostRows, run_pipeline, with_progress
-from sparsegpu.structure.bands import limited_bands
+from sparsegpu.streaming.blockwise import Blockwise, Measure, Merge, Part, Place, pair_product
+from sparsegpu.streaming.pipeline import Block, run_pipeline, with_progress
+from sparsegpu.streaming.rows import DenseRows, HostRows, rows_in
+from sparsegpu.structure.bands import Band, limited_bands
 from sparsegpu.structure.pattern import index_type
 from sparsegpu.structure.storage import Storage
 from sparsegpu.structure.transposition.column_sort import MOST_ENTRIES
@@ -30,6 +34,7 @@ from sparsegpu.structure.validation import check_indptr, check_range
 
 BLOCK_BYTES = 512 << 20
 _CHECKED_AT_ONCE = 1 << 22  # entries; the second pass over them finds them in the processor's cache
+_RESULT_ROW_BYTES = 32  # that a variance takes for each row
 _MANY_BLOCKS = 64  # adding up more than this one by one would lose float32's accuracy
 
 
@@ -50,25 +55,51 @@ class _Stream:
 
     @property
     def nnz(self) -> int:
-        return int(self.matrix.indptr[-1])
+        return self._nonzeros if isinstance(self.matrix, DenseRows) else int(self.matrix.indptr[-1])
+
+    @functools.cached_property
+    def _nonzeros(self) -> int:
+        counts: list[int] = []
+        self.visit(self.bands(), lambda block: counts.append(block.storage().nnz))
+        return sum(counts)
+
+    def bands(self) -> list[Band]:
+        """For work on canonical blocks."""
+        return self.matrix.bands(self.block_bytes, _RESULT_ROW_BYTES, self.matrix.canonical_bytes)
+
+    def visit(self, bands: list[Band], work: Callable[[Block], None]) -> None:
+        with context_for(self.device) as context:
+            context.refuse_capture("it copies from the host")
+            run_pipeline(context, self.matrix, bands, lambda _, block: work(block))
 
 
-class StreamedCSR(Matrix):
-    """A sparse matrix that stays in host memory or in memory-mapped files, and passes through the GPU in blocks.
+class StreamedCSR(Blockwise):
+    """A sparse matrix that stays in host memory or in a file, and passes through the GPU in blocks.
 
     `source` is whatever `CSRArray` takes, on the host. CSR and CSC arrays are used where they are, and other forms are
-    converted in memory. A product takes at most four times `block_bytes` of GPU memory for the blocks. The dense
-    arrays and workspace whose length is the count of columns come on top.
+    converted in memory. It may also be a backed AnnData matrix, or the path of an `.h5ad` or `.zarr` with a `key` as
+    in `load`. Those are read a block at a time, in each pass.
+
+    A pass takes at most four times `block_bytes` of GPU memory for the blocks. The dense arrays and workspace whose
+    length is the count of columns come on top.
     """
 
     __module__ = "sparsegpu"
 
     _storage: _Stream
 
-    def __init__(self, source: Any, block_bytes: int | None = None, *, shape: Any = None, device: Any = None) -> None:
+    def __init__(
+        self,
+        source: Any,
+        block_bytes: int | None = None,
+        *,
+        shape: Any = None,
+        device: Any = None,
+        key: str | None = None,
+    ) -> None:
         block_bytes = BLOCK_BYTES if block_bytes is None else positive(block_bytes, "block_bytes")
         target = resolve(device)
-        self._storage = _Stream(*_read(source, shape), block_bytes, target)
+        self._storage = _Stream(*_opened(source, shape, key), block_bytes, target)
 
     @property
     def device(self) -> str:
@@ -78,6 +109,12 @@ class StreamedCSR(Matrix):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a StreamedCSR can't be pickled or copied; make another from its source")
 
+    def __repr__(self) -> str:
+        if not isinstance(self._storage.matrix, DenseRows):
+            return super().__repr__()
+        rows, columns = self.shape  # counting its entries would read the file
+        return f"<StreamedCSR {rows} x {columns}, stored as a dense array of {self.dtype}, {self._place}>"
+
     @property
     def _place(self) -> str:
         return f"through {self.device}"
@@ -85,6 +122,34 @@ class StreamedCSR(Matrix):
     @property
     def _vector_device(self) -> Device:
         return self._storage.device
+
+    @property
+    def _blocks_are_columns(self) -> bool:
+        return self._storage.transposed != self._transposed
+
+    def _folded(self, measure: Measure, merge: Merge) -> Part:
+        so_far: list[Part] = []
+
+        def work(block: Block) -> None:
+            part = measure(block.canonical())
+            so_far.append(merge(so_far.pop(), part) if so_far else part)
+
+        self._storage.visit(self._storage.bands(), work)
+        return so_far[0]
+
+    def _each_pair(self, place: Place) -> None:
+        """Each pass starts one block later, and keeps that one."""
+        bands, kept = self._storage.bands(), list[tuple[slice, CSRArray]]()
+
+        def work(block: Block) -> None:
+            matrix = block.canonical()
+            if not kept:
+                kept.append((block.band.rows, matrix.T.copy()))
+            place(block.band.rows, kept[0][0], pair_product(matrix, kept[0][1]))
+
+        for first in range(len(bands)):
+            self._storage.visit(bands[first:], work)
+            kept.clear()
 
     def _times(self, other: Any, on_left: bool, name: str, own_name: str) -> Any:
         stream, dense = self._storage, as_view(other, name)
@@ -95,13 +160,21 @@ class StreamedCSR(Matrix):
             context.refuse_capture("it copies from the host")
             array, out = call.Result(shape, dtypes.product_type(self.dtype, dense.dtype)).target(dense)
             if out.size:
-                run = _summed_over_blocks if stream.transposed ^ self._transposed ^ on_left else _block_by_block
+                run = _summed_over_blocks if self._blocks_are_columns != on_left else _block_by_block
                 run(context, stream, dense.leading(axis), out.leading(axis))
         return out.library.written(array, out.device)
 
 
-def _read(source: Any, shape: Any) -> tuple[HostRows, bool]:
+def _opened(source: Any, shape: Any, key: Any) -> tuple[HostRows, bool]:
     """With whether the source is the transpose of those rows."""
+    if not annotated.is_backed(source, key):
+        return _read(source, shape)
+    file = annotated.backed_of(source, key)
+    check_same_shape(shape, file.shape[::-1] if file.transposed else file.shape)
+    return rows_in(file), file.transposed
+
+
+def _read(source: Any, shape: Any) -> tuple[HostRows, bool]:
     if isinstance(source, CSRArray):
         check_same_shape(shape, source.shape)
         _check_on_host(source._storage.device)
@@ -141,28 +214,29 @@ def _block_by_block(context: LaunchContext, stream: _Stream, dense: View, out: V
         dense = upload(context, dense)
         dense = packed(context, dense) if why_pack(dense) else dense
 
-    def work(step: LaunchContext, block: Storage, rows: View) -> None:
-        multiply(step, (block, False), dense, rows, algorithm="sparse")
+    def work(step: LaunchContext, block: Block) -> None:
+        multiply(step, (block.storage(), False), dense, block.tall_rows, algorithm="sparse")
 
-    bands = stream.matrix.bands(stream.block_bytes, _row_bytes(dense, out), False)
-    run_pipeline(context, stream.matrix, bands, out, True, work)
+    bands = stream.matrix.bands(stream.block_bytes, _row_bytes(dense, out))
+    run_pipeline(context, stream.matrix, bands, work, out, True)
 
 
 def _summed_over_blocks(context: LaunchContext, stream: _Stream, dense: View, out: View) -> None:
     """Each block is transposed on the device, and adds to the whole result."""
-    bands, dtype = stream.matrix.bands(stream.block_bytes, _row_bytes(dense, out), True), dtypes.widened(out.dtype)
+    sorting = 2 * (stream.matrix.entry_bytes + 4)  # two more copies of each entry, with its row
+    bands, dtype = stream.matrix.bands(stream.block_bytes, _row_bytes(dense, out), sorting), dtypes.widened(out.dtype)
     if len(bands) > _MANY_BLOCKS and not dtypes.is_exact(dtype):
         dtype = dtypes.precise(dtype)
     sums = out if out.device is stream.device and out.is_ready(dtype) else context.scratch(out.shape, dtype)
     engine.combine(context, [Term(None, 0)], (), sums, dtype)
 
-    def work(step: LaunchContext, block: Storage, rows: View) -> None:
-        matrix = block, True
+    def work(step: LaunchContext, arrived: Block) -> None:
+        matrix = (block := arrived.storage()), True
         if step.device is not CPU and block.nnz <= MOST_ENTRIES:
             matrix = Storage(*transposed_once(step, block.pattern, block.values.view)), False
-        multiply(step, matrix, rows, sums, beta=1, algorithm="sparse")
+        multiply(step, matrix, arrived.tall_rows, sums, beta=1, algorithm="sparse")
 
-    run_pipeline(context, stream.matrix, bands, dense, False, work)
+    run_pipeline(context, stream.matrix, bands, work, dense)
     if out.device is not context.device:
         download(context, sums if dtype == out.dtype else packed(context, sums, out.dtype), out)
     elif sums is not out:

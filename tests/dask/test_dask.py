@@ -14,11 +14,14 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
+from files.layouts import import_anndata, untidy, write_h5ad
+from streaming.checks import assert_statistics
 from support import (
     BFLOAT16,
     assert_product,
     assert_same,
     assert_svds,
+    precise,
     put,
     random_dense,
     random_sparse,
@@ -184,6 +187,49 @@ def test_a_missing_or_mismatched_file_is_named(client, tmp_path):
     assert eventually(lambda: not any(client.has_what().values())), caught
 
 
+@pytest.mark.parametrize(("dtype", "partitions"), [("float32", 6), ("complex128", 1)])
+def test_each_statistic_matches_numpy(client, dtype, partitions):
+    dense = random_sparse(13, 9, dtype)
+    matrix = DistributedCSR.from_scipy(dense, partitions)
+    before, (gram, sums), wide = held(client), matrix._moments(), precise(dense)
+    assert_statistics(matrix, dense, "cpu")
+    np.testing.assert_allclose(np.vstack([gram, sums]), np.vstack([wide.T @ wide, wide.sum(0)]), 1e-13)
+    assert matrix.T._moments() is None and held(client) == before
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "dense"])
+def test_each_worker_reads_its_own_part_of_an_anndata_file(client, tmp_path, monkeypatch, form):
+    dense = random_sparse(40, 30)
+    path = write_h5ad(tmp_path / "a.h5ad", dense, form, "layers/counts")
+    monkeypatch.delattr("h5py.File")  # the client opens nothing
+    matrix = DistributedCSR.from_files(path, key="layers/counts")
+    sizes = [[nnz for *_, nnz in own] for own in held(client).values()]
+    assert [len(own) for own in sizes] == [1, 1] and np.sum(sizes) == matrix.nnz == np.count_nonzero(dense)
+    assert_all_products(matrix, dense)
+    stacked = DistributedCSR.from_files([path, path], key="layers/counts", partitions=3)
+    assert len((stacked @ np.ones(30)).chunks[0]) == (2 if form == "csc" else 6)
+    np.testing.assert_allclose(stacked.var(0), dense.var(0), 1e-5)
+    with pytest.raises(ValueError, match="a.h5ad: it has no matrix with the key 'X'; its keys are 'layers/counts'"):
+        DistributedCSR.from_files(path)
+
+
+def test_a_backed_matrix_with_duplicates_is_opened_again_by_the_workers(client, tmp_path):
+    with pytest.importorskip("h5py").File(write_h5ad(tmp_path / "a.data", untidy())) as file:
+        matrices = DistributedCSR.from_files(file["X"]), DistributedCSR.from_scipy(file["X"], 3)
+    for matrix in matrices:
+        assert_same(matrix.getnnz(0), np.count_nonzero(untidy().toarray(), 0))
+
+
+def test_anndatas_own_backed_matrix_in_a_zarr_store(client, tmp_path):
+    anndata, zarr, s = import_anndata(), pytest.importorskip("zarr"), with_row_lengths([3] * 8, 9)
+    for root in zarr.open_group(tmp_path / "a.zarr"), (in_memory := zarr.group()):
+        anndata.io.write_elem(root, "X", s)
+    source = anndata.io.sparse_dataset(zarr.open_group(tmp_path / "a.zarr")["X"])
+    assert_all_products(DistributedCSR.from_files([source, tmp_path / "a.zarr"]), np.vstack([s.toarray()] * 2))
+    with pytest.raises(ValueError, match="must be in a file that the workers can open"):
+        DistributedCSR.from_files(in_memory["X"])
+
+
 def chunked(s, device, height=16):
     if device == "cuda":
         from cupyx.scipy.sparse import csr_matrix
@@ -221,6 +267,8 @@ def test_bad_input_is_named(client):
         (lambda: (matrix @ short).compute(), ValueError, r"a chunk of the dense operand is \(2,\)"),
         (lambda: DistributedCSR.from_scipy(np.eye(2), 0), ValueError, "partitions must be at least 1"),
         (lambda: DistributedCSR.from_files([]), ValueError, "at least one file"),
+        (lambda: DistributedCSR.from_files([3]), TypeError, "paths must hold paths or backed AnnData matrices"),
+        (lambda: DistributedCSR.from_files("a.h5ad", partitions=0), ValueError, "partitions must be at least 1"),
         (lambda: DistributedCSR.from_dask(np.eye(2)), TypeError, "array must be a Dask array"),
         (lambda: DistributedCSR.from_dask(ones), ValueError, "chunked by rows alone"),
         (lambda: DistributedCSR.from_dask(ones[:, :2].astype(str)), TypeError, "chunk . of array: source has the"),

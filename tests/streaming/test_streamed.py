@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
+from streaming.checks import assert_all_products
 from support import (
     EXACT,
     FLOATING,
@@ -26,15 +27,6 @@ from support import (
 
 import sparsegpu as sg
 from sparsegpu.runtime.transfer import page_locks, staged_copy
-
-
-def assert_all_products(matrix, dense, device="cpu", width=3, order="C"):
-    (rows, columns), dtype = dense.shape, dense.dtype
-    b, g = random_dense((columns, width), dtype, order), random_dense((rows, width), dtype, order)
-    assert_product(matrix @ put(b, device), dense, b)
-    assert_product(matrix.T @ put(g, device), dense.T, g)
-    assert_product(put(g.T, device) @ matrix, g.T, dense)
-    assert_product(put(b.T, device) @ matrix.T, b.T, dense.T)
 
 
 @given(
@@ -223,7 +215,7 @@ def test_a_thread_may_outlive_the_main_one(device):
 @pytest.mark.parametrize("is_long", [False, True])
 def test_only_a_long_run_shows_progress(is_long):
     code = (
-        f"import numpy, sparsegpu; sparsegpu.streaming.pipeline.PATIENCE = {1e-6 if is_long else 60};"
+        f"import numpy, sparsegpu; sparsegpu.files.opening.PATIENCE = {1e-6 if is_long else 60};"
         "sparsegpu.StreamedCSR(numpy.eye(9), 1, device='cpu') @ numpy.ones(9)"
     )
     done = run_python("-c", code, TQDM_DISABLE="", TQDM_MININTERVAL="0")
@@ -281,7 +273,8 @@ def test_a_source_is_locked_while_a_matrix_uses_it_but_not_across_a_fork(index):
     script = f"""
         import os, warnings, numpy as np, scipy.sparse, sparsegpu as sg
         from cuda.bindings import driver
-        from support import assert_product, random_dense
+        from streaming.checks import assert_all_products
+from support import assert_product, random_dense
 
         def is_locked():
             return [not driver.cuMemHostGetFlags(array.ctypes.data)[0] for array in (s.data, s.indices)]
