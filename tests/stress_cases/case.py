@@ -1,0 +1,95 @@
+"""The random operands of one case, and how near its results must be."""
+
+import numpy as np
+import scipy.sparse
+from support import assert_same, host, precise, random_dense
+from tensors import Placed, assert_close
+
+import sparsegpu as sg
+from sparsegpu.runtime import dtypes
+
+
+def pick(rng, items):
+    return items[rng.integers(len(items))]
+
+
+class Case:
+    def __init__(self, number, family, device):
+        self.family, self.device = family, device
+        self.rng = np.random.default_rng([1, number])
+        self.dtype = dtypes.product_type(self.family.values, self.family.operand)
+        self.is_exact = dtypes.is_exact(self.dtype)
+        self.is_wild = not self.is_exact and self.rng.random() < 0.25  # whether it has infinities and NaNs
+        is_single = self.dtype == self.family.out == "float32"
+        self.decades = pick(self.rng, [0, 0, 4, 15]) if is_single else 0  # by which magnitudes differ, either way
+
+    def numbers(self, shape, dtype, wild=False):
+        """Integers are small where a float must hold them."""
+        array = random_dense(shape, dtype, seed=self.rng.integers(1 << 32))
+        if dtype.kind in "iu" and not (self.is_exact and dtypes.is_exact(self.family.out)):
+            array = self.rng.integers(-3 * (dtype.kind == "i"), 4, shape).astype(dtype)
+        if wild and self.decades and dtype == "float32":
+            array *= (10 ** self.rng.uniform(-self.decades, self.decades, shape)).astype(dtype)
+        if wild and self.is_wild and array.size and not dtypes.is_exact(dtype):
+            array.flat[self.rng.integers(array.size, size=3)] = np.array([np.inf, -np.inf, np.nan], dtype)
+        return array
+
+    def placed(self, array):
+        return Placed(array, self.device if self.rng.random() < 0.9 else "cpu", self.rng)
+
+    def matrix(self):
+        """Ours, and SciPy's in the product's precise type. Rows are empty, alike, uneven or huge."""
+        rng, kind = self.rng, self.rng.random()
+        rows, columns = (int(pick(rng, [0, 1, 2]) if rng.random() < 0.05 else rng.integers(3, 400)) for _ in range(2))
+        lengths = rng.integers(pick(rng, [1, 4, 30, 400]), size=rows)
+        if kind < 0.1:
+            rows, columns = int(rng.integers(1, 30)), int(rng.integers(5000, 1_200_000 // max(self.family.width, 16)))
+            lengths = rng.integers(4, size=rows)
+            lengths[rng.integers(rows, size=2)] = columns, rng.integers(columns)
+        elif kind < 0.5:
+            lengths = rng.pareto(1, rows).clip(max=columns).astype(int)
+        chosen = [np.sort(rng.choice(columns, length, replace=False)) for length in lengths.clip(max=columns)]
+        indices, indptr = np.concatenate([np.zeros(0, int), *chosen]), np.cumsum([0, *map(len, chosen)])
+        data = self.numbers(len(indices), self.family.values, wild=rng.random() < 0.3)
+        data[rng.random(len(data)) < 0.02] = 0
+        reference = scipy.sparse.csr_array((self.wide(data), indices, indptr), (rows, columns))
+        return sg.CSRArray((data, indices, indptr), (rows, columns), device=self.device), reference
+
+    def oriented(self):
+        matrix, s = self.matrix()
+        return (matrix.T, s.T.tocsr()) if self.rng.random() < 0.5 else (matrix, s)
+
+    def wide(self, array):
+        return array.astype(self.dtype) if self.is_exact else precise(array.astype(self.dtype))
+
+    def scalar(self, plain):
+        choices = {"b": [0, 1], "u": [0, 3], "i": [0, -3], "c": [0, 0.5 - 2j]}.get(self.dtype.kind, [0, -1.5, 0.25])
+        return pick(self.rng, [plain, plain, 1, *choices])
+
+    def check(self, result, expected, magnitude):
+        """Complex arithmetic may give either an infinity or NaN, so there only finiteness must agree."""
+        result = host(result)
+        if dtypes.is_exact(result.dtype):
+            assert_same(result, expected.astype(result.dtype))
+            return
+        result, finite = result.copy(), np.isfinite(expected)
+        if result.dtype.kind == "c":
+            assert not np.isfinite(result[~finite]).any()
+        else:
+            np.testing.assert_array_equal(precise(result)[~finite], expected[~finite])
+        result[~finite] = 0
+        is_double = all(dtypes.real(dtypes.widened(it)).itemsize == 8 for it in (self.dtype, result.dtype))
+        assert_close(result, *(np.where(finite, it, 0) for it in (expected, magnitude)), 1e-14 if is_double else 4e-6)
+
+    def check_product(self, result, s, b, alpha, beta, old):
+        """`b` is dense or sparse."""
+
+        def times(left, right):
+            return product.toarray() if scipy.sparse.issparse(product := left @ right) else product
+
+        terms = times(s, b) if alpha else np.zeros(old.shape, b.dtype)
+        terms = terms if alpha == 1 else terms * b.dtype.type(alpha)
+        kept = old if dtypes.is_exact(self.family.out) else precise(old)
+        kept = kept * kept.dtype.type(beta) if beta else np.zeros_like(kept)
+        magnitude = abs(terms) if self.is_exact else abs(alpha) * times(abs(s), abs(b)) if alpha else 0
+        self.check(result, terms + kept, magnitude + abs(kept))
