@@ -68,8 +68,6 @@ def _mask(matrix: Sparse, key: Any) -> tuple[Any, Any] | None:
 
 
 def _two_keys(matrix: Sparse, keys: list[Any]) -> list[Any]:
-    if any(it is None for it in keys):
-        raise IndexTypeError("an index can't hold None, since a CSRArray always has 2 dimensions")
     if len(ellipses := [at for at, it in enumerate(keys) if it is ...]) > 1:
         raise IndexError("an index can have only one ellipsis")
     if (count := len(keys) - len(ellipses)) > 2:
@@ -81,6 +79,8 @@ def _two_keys(matrix: Sparse, keys: list[Any]) -> list[Any]:
 
 
 def _index_view(key: Any, name: str) -> View:
+    if key is None:
+        raise IndexTypeError(f"{name} must be an integer, a slice or an array, not None: a CSRArray is always 2-D")
     if isinstance(key, Sparse):
         raise IndexTypeError(f"{name} is sparse, which only a mask of the whole matrix may be")
     try:

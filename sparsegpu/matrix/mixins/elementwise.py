@@ -68,7 +68,7 @@ class Elementwise(Mixin):
 
     def __rmul__(self, scalar: Any) -> Any:
         """After a `csr_matrix` or its kin, `*` is the matrix product, as in SciPy."""
-        is_product = any(kind.__name__ == "spmatrix" for kind in type(scalar).__mro__)
+        is_product = {kind.__name__ for kind in type(scalar).__mro__} & {"spmatrix", "sparray"} == {"spmatrix"}
         return scalar @ self if is_product else self.__mul__(scalar)
 
     def __truediv__(self, scalar: Any) -> Any:

@@ -175,7 +175,7 @@ def test_explicit_zeros_stay_and_a_wide_matrix_needs_no_table_of_columns(device)
         (np.ones((7, 11), bool), IndexError, r"a mask must be of bool and have the shape \(11, 7\)"),
         ((scipy.sparse.eye_array(11, 7, dtype=bool), 0), IndexError, "the row index is sparse"),
         (np.s_[:, :, :], IndexError, "at most 2 indices"),
-        (None, TypeError, "an index can't hold None"),
+        (None, TypeError, "the row index must be"),
         (np.s_[:, "name"], IndexError, "the column index must be"),
     ],
 )
