@@ -94,6 +94,16 @@ def test_components_of_a_file(device, tmp_path, form):
     assert_svds(DENSE, 2, device, True, matrix)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_goes_to_the_gpu_in_small_reads(tmp_path, monkeypatch, reads, form):
+    monkeypatch.setattr(backed, "BAND_BYTES", 4000)
+    path = write_h5ad(tmp_path / "a.h5ad", dense := random_sparse(100, 60, "float64", 0.9), form)
+    for matrix in sg.StreamedCSR(path, 16_000, device="cuda"), sg.load(path, device="cuda"):
+        np.testing.assert_allclose(matrix.sum(0).get(), dense.sum(0), 1e-9)
+    assert max(reads) <= 1000
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_the_host_holds_only_a_few_blocks(tmp_path, form):
     dense, block_bytes = random_sparse(3000, 400, "float64", 0.9), 1 << 18
