@@ -26,14 +26,15 @@ def test_a_notebook_runs(device, path):
 
 
 @pytest.mark.parametrize(
-    ("name", "matrix"), [("graph_network", "GRAPH"), ("principal_components", "COUNTS"), ("minibatches", "SAMPLES")]
+    ("name", "matrix"),
+    [("graph_network", "GRAPH"), ("principal_components", "COUNTS"), ("minibatches", "SAMPLES"), ("solvers", "GRAPH")],
 )
 def test_a_notebook_takes_the_users_files(device, name, matrix, tmp_path):
     counts, labels, features = (str(tmp_path / file) for file in ("counts.mtx", "labels.npy", "features.npy"))
     scipy.io.mmwrite(counts, scipy.sparse.coo_array(random_sparse(60, 60, "uint8")))
     np.save(labels, np.resize(["red", "green", "blue"], 60))
     np.save(features, random_sparse(60, 5, "float64"))
-    settings = {matrix: counts, "LABELS": labels, "FEATURES": features, "TRANSPOSE": True}
+    settings = {matrix: counts, "LABELS": labels, "FEATURES": features}
     run_notebook(ROOT / "notebooks" / f"{name}.ipynb", device, **settings)
 
 
