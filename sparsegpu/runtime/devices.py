@@ -21,6 +21,7 @@ class Hardware:
     threads_each: int  # that can be resident on a multiprocessor at once
     l2_bytes: int
     shared_bytes: int  # the most that one block may have
+    memory_bytes: int = 0
 
     @property
     def has_fast_doubles(self) -> bool:
@@ -62,6 +63,7 @@ class _Gpu(Device):
             threads_each=found["maxThreadsPerMultiProcessor"],
             l2_bytes=found["l2CacheSize"],
             shared_bytes=found["sharedMemPerBlockOptin"],
+            memory_bytes=found["totalGlobalMem"],
         )
 
 

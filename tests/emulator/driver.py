@@ -21,6 +21,7 @@ PROPERTIES = {
     "maxThreadsPerMultiProcessor": 2048,
     "l2CacheSize": 1 << 20,
     "sharedMemPerBlockOptin": 227 << 10,
+    "totalGlobalMem": 1 << 30,
 }
 _DEFAULT_SHARED_BYTES = 48 << 10
 _MOST_BLOCKS = (1 << 31) - 1, 65535, 65535

@@ -64,7 +64,7 @@ def test_scipys_solvers_take_a_matrix_on_the_gpu():
 def either_method(request, monkeypatch):
     if request.param == "Lanczos":
         monkeypatch.setattr(svd, "GRAM_SIDE", 0)
-        monkeypatch.setattr(svd, "STREAMED_GRAM_SIDE", 0)
+        monkeypatch.setattr(svd, "GRAM_SHARE", 0)
 
 
 @pytest.mark.parametrize("density", [0.03, 0.3])

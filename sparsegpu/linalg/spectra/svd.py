@@ -20,8 +20,8 @@ Triplets = tuple[Any, Any, Any]  # the vectors of the long side, the values on t
 
 _TOLERANCES = {4: 1e-4, 8: 1e-9}  # of a residual over its singular value, by the size of a real number
 _FLOOR = 1e-12  # of the matrix's norm: what rounding in double precision may add to a residual
-# The longest side of a Gram matrix. If each product is a pass over host memory, a far larger one is worth its cost.
-GRAM_SIDE, STREAMED_GRAM_SIDE = 4096, 16384
+GRAM_SIDE = 4096  # beyond it, Lanczos is quicker on a matrix that is on the GPU
+GRAM_SHARE = 1 / 8  # of the GPU's memory: if each product is a pass over the host's, any Gram matrix is worth its cost
 _GRAM_ROUNDING = 1e-13  # of its trace: a thousand roundings, all one way
 _TRACES = 1e-140, 1e140  # within which the squares of its elements are in range
 
@@ -55,7 +55,7 @@ def _suits_gram(products: Products) -> bool:
     if matrix.dtype.kind == "c":
         return False
     if not isinstance(matrix, CSRArray):
-        return min(matrix.shape) <= STREAMED_GRAM_SIDE
+        return min(matrix.shape) <= max(GRAM_SIDE, np.sqrt(GRAM_SHARE * device.hardware.memory_bytes / 8))
     return min(matrix.shape) <= GRAM_SIDE and (device is CPU or device.hardware.has_fast_doubles)
 
 
@@ -69,7 +69,8 @@ def _by_gram(products: Products, space: Space, k: int) -> Triplets | None:
         return None
     norm = float(space.xp.linalg.norm(gram))  # at least the square of the matrix's, before centring
     if products.center and is_tall:
-        gram -= sums[:, None] * sums / matrix.shape[0]
+        sums = sums / matrix.shape[0] ** 0.5
+        gram -= sums[:, None] * sums
     elif products.center:
         means = gram.mean(axis=1)
         gram -= means[:, None] + means - means.mean()
