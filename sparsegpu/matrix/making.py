@@ -2,7 +2,6 @@
 
 import itertools
 import numbers
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from sparsegpu.algebra.stacking import BlockRow, assembled, banded, kronecker
 from sparsegpu.matrix.csr import CSRArray, on_one_device, wrap
 from sparsegpu.matrix.methods.operands import Sparse, number_in
 from sparsegpu.matrix.mixins.housekeeping import check_format
-from sparsegpu.matrix.sources import checked_shape, is_sparse
+from sparsegpu.matrix.sources import checked_shape, integer, is_sparse, readable
 from sparsegpu.product.product import check_device
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View, as_view
@@ -28,7 +27,7 @@ def eye_array(
 ) -> CSRArray:
     """Ones on the diagonal `k` of an `m` by `n` matrix, which by default is square."""
     rows, columns = checked_shape((m, m if n is None else n))
-    offset = min(max(operator.index(k), -rows), columns)
+    offset = min(max(integer(k, "k"), -rows), columns)
     dtype = float if dtype is None else dtype
     return diags_array([1], offsets=offset, shape=(rows, columns), format=format, dtype=dtype, device=device)
 
@@ -74,7 +73,7 @@ def diags_array(
 def _diagonals(diagonals: Any, offsets: Any) -> dict[int, View]:
     if (one := number_in(offsets)) is not None:
         diagonals, offsets = [diagonals], [one]
-    listed = [operator.index(offset) for offset in offsets]
+    listed = [integer(offset, "each of offsets") for offset in offsets]
     views = [as_view(np.array(it) if isinstance(it, numbers.Number | range) else it, "diagonals") for it in diagonals]
     if len(views) != len(listed) or any(len(view.shape) > 1 for view in views):
         shapes = [view.shape for view in views]
@@ -107,7 +106,7 @@ def _matrices(given: Iterable[Any], name: str) -> list[Sparse]:
     """A dense vector or a number is one row."""
 
     def in_two_dimensions(item: Any) -> Any:
-        if isinstance(item, numbers.Number | list | tuple):
+        if isinstance(item := readable(item), numbers.Number | list | tuple):
             return np.array(item, ndmin=2)
         is_flat = not isinstance(item, CSRArray) and getattr(item, "ndim", 2) < 2
         if not is_flat and not isinstance(item, CSRArray) and not is_sparse(item):
@@ -182,7 +181,7 @@ def _triangle(A: Any, k: Any, is_upper: bool, format: Any) -> CSRArray:
     check_format(format)
     (matrix,) = _matrices([A], "A")
     rows, columns = matrix.shape
-    edge = min(max(operator.index(k) + (not is_upper), -rows), columns)
+    edge = min(max(integer(k, "k") + (not is_upper), -rows), columns)
     offsets = range(edge, columns) if is_upper else range(-rows, edge)
     return wrap(matrix.remade(lambda context, entries: on_diagonals(context, entries, offsets)))
 

@@ -82,17 +82,25 @@ def check_same_shape(wanted: Any, found: tuple[int, int]) -> None:
         raise ValueError(f"shape is {checked_shape(wanted)}, but source has the shape {found}")
 
 
+def integer(number: Any, name: str) -> int:
+    """A CuPy array with no axes, which is what a reduction gives, has no `__index__`."""
+    if hasattr(number, "__cuda_array_interface__") and getattr(number, "shape", None) == ():
+        number = copy_to(as_view(number, name), CPU)
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {number!r}") from None
+
+
 def positive(number: Any, name: str) -> int:
-    if not hasattr(number, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {number!r}")
-    if operator.index(number) < 1:
-        raise ValueError(f"{name} must be at least 1, not {number}")
-    return operator.index(number)
+    if (count := integer(number, name)) < 1:
+        raise ValueError(f"{name} must be at least 1, not {count}")
+    return count
 
 
 def checked_shape(shape: Any) -> tuple[int, int]:
     try:
-        extents = tuple(map(operator.index, shape))
+        extents = [it if type(it) is int else integer(it, "shape") for it in shape]
     except TypeError:
         raise TypeError(f"shape must be two integers, not {shape!r}") from None
     if len(extents) != 2 or min(extents) < 0 or max(extents) >= 1 << 63:

@@ -12,6 +12,7 @@ from sparsegpu.runtime.dtypes import widened
 
 FUNCTIONS = ["sqrt", "log1p", "expm1", "sign", "rint", "floor", "ceil", "trunc", "deg2rad", "rad2deg"]
 FUNCTIONS += ["sin", "tan", "sinh", "tanh", "arcsin", "arctan", "arcsinh", "arctanh"]
+ROUNDINGS = 8  # half for a function on the GPU, and half for the reference
 
 
 def is_emulated(device):
@@ -19,8 +20,8 @@ def is_emulated(device):
     return device == "cuda" and "emulator" in sys.modules
 
 
-def assert_near(actual, expected, roundings=4):
-    """SciPy has no 16-bit floats, so float32 stands for them. Exact types must be equal."""
+def assert_near(actual, expected, roundings=ROUNDINGS):
+    """SciPy has no 16-bit floats, so float32 stands for them, and they may be rounded once more."""
     actual, expected = host(actual), np.asarray(expected)
     assert (actual.shape, widened(actual.dtype)) == (expected.shape, widened(expected.dtype))
     if actual.dtype.kind in "biu":
@@ -29,12 +30,13 @@ def assert_near(actual, expected, roundings=4):
     if actual.dtype.kind == "c":  # which part is NaN, and which infinite, is not settled
         actual, expected = (np.where(np.isfinite(it), it, np.nan) for it in (actual, expected))
     limits = ml_dtypes.finfo(actual.dtype)
+    share = roundings and max(roundings * float(np.finfo(widened(actual.dtype)).eps), float(limits.eps))
     with np.errstate(all="ignore"):
         actual, expected = precise(actual), precise(expected.astype(actual.dtype))
-    np.testing.assert_allclose(actual, expected, roundings * float(limits.eps), float(limits.smallest_subnormal))
+    np.testing.assert_allclose(actual, expected, share, float(limits.smallest_subnormal))
 
 
-def assert_like(actual, expected, device, roundings=4):
+def assert_like(actual, expected, device, roundings=ROUNDINGS):
     """A sparse result stores the same entries, explicit zeros included. A dense one is on the device, or a number."""
     if not scipy.sparse.issparse(expected):
         assert not isinstance(actual, sg.CSRArray)

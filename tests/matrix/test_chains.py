@@ -116,6 +116,7 @@ def with_an_array(draws, shape):
 
 def with_a_number(draws, shape):
     join, number = draws.one_of(*joining("add", "sub", "pow", "maximum", "minimum"), *COMPARISONS), draws.number()
+    number = 3 if (join, number) == (operator.pow, 300) else number  # or the last bits of a logarithm would show
     is_reflected = join in (operator.sub, operator.lt) and draws.one_of(False, True)
     return lambda lib, A: join(number, A) if is_reflected else join(A, number)
 

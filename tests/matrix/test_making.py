@@ -1,6 +1,7 @@
 """The functions that make a matrix, or put one together, against SciPy's."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.sparse
@@ -73,7 +74,14 @@ def test_a_random_matrix_of_a_type_that_scipy_lacks(device):
 
 def test_blocks_of_any_library_join_the_matrix_on_its_device(device):
     (matrix, a), b = matrix_on(device, 3, 4, "float64", 0.6), random_sparse(3, 4, "float64", 0.6, seed=4)
-    for other in b, b.tolist(), put(b, device), scipy.sparse.coo_matrix(b), torch.tensor(b).to_sparse():
+    for other in (
+        b,
+        b.tolist(),
+        pd.DataFrame(b),
+        put(b, device),
+        scipy.sparse.coo_matrix(b),
+        torch.tensor(b).to_sparse(),
+    ):
         assert_holds(stacked := sg.vstack([other, matrix]), np.vstack([b, a]))
         assert stacked.device == matrix.device
         assert_holds(sg.hstack(iter([matrix, other])), np.hstack([a, b]))
@@ -89,6 +97,14 @@ def test_without_a_matrix_of_ours_the_default_device_holds_it(dense_device):
     for name in "triu", "tril":
         assert_like(getattr(sg, name)(dense, 1), getattr(scipy.sparse, name)(dense, 1), dense_device, 0)
     assert_like(sg.vstack([dense, dense]), scipy.sparse.csr_array(np.vstack([dense, dense])), dense_device, 0)
+
+
+def test_a_number_from_a_reduction_serves_as_an_integer(device):
+    matrix, dense = matrix_on(device, 5, 4, "float64", 1)
+    four = matrix.count_nonzero(axis=1).max()
+    assert_holds(sg.eye_array(four, k=four - 3, device=device), np.eye(4, k=1))
+    assert_holds(sg.tril(matrix[:four], -four + 3).reshape(four - 2, -1), np.tril(dense[:4], -1).reshape(2, -1))
+    assert sg.CSRArray(([1], ([0], [0])), (four, four + 1), device=device).shape == (4, 5)
 
 
 def test_columns_past_32_bits(device):
@@ -111,7 +127,7 @@ def test_columns_past_32_bits(device):
         (lambda A: sg.vstack([A, A], format="csc"), ValueError, "format must be 'csr'"),
         (lambda A: sg.vstack([A * 1j], dtype=float), TypeError, "imaginary"),
         (lambda A: sg.kron(A, A, "bsr"), ValueError, "format must be 'csr'"),
-        (lambda A: sg.triu(A, 0.5), TypeError, "integer"),
+        (lambda A: sg.triu(A, 0.5), TypeError, "k must be an integer, not 0.5"),
         (lambda A: sg.eye_array(-1, device=A.device), ValueError, "shape must be two extents"),
         (lambda A: sg.diags_array([[1], [2]], offsets=[0], device=A.device), ValueError, "for each of 1 offsets"),
         (lambda A: sg.diags_array([1, 2], offsets=[0, 0], shape=(2, 2)), ValueError, "offsets must be distinct"),

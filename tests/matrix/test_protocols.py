@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.sparse.linalg
+import torch
 from everyday import assert_like, assert_near
 from support import assert_holds, assert_same, matrix_on, put, random_dense, random_sparse
 
@@ -59,6 +60,18 @@ def test_a_matrix_is_never_made_dense_by_itself(pair, call):
 def test_a_function_that_would_fill_the_matrix_is_refused(pair, call):
     with pytest.raises(TypeError, match="apply it to the matrix's data, or to its toarray"):
         call(pair[0])
+
+
+def test_a_matrix_is_no_out(pair):
+    with pytest.raises(TypeError, match="out must be a dense"):
+        np.sqrt(pair[0], out=pair[0])
+
+
+def test_a_tensor_that_needs_a_gradient_is_refused(pair):
+    for shape in (), (4,), (5, 4):
+        for join in operator.add, operator.mul, operator.truediv, operator.lt:
+            with pytest.raises(ValueError, match="requires a gradient"):
+                join(pair[0], torch.ones(shape, requires_grad=True))
 
 
 def test_a_dense_array_is_not_divided_by_a_matrix(pair):

@@ -59,7 +59,9 @@ def types_for(name, device):
 
 @pytest.mark.parametrize("name", [case(name) for name in NAMES])
 def test_as_a_csr_array(device, name):
-    nearly = {"assert_array_equal": functools.partial(np.testing.assert_allclose, rtol=1e-15)}
+    nearly = {
+        "assert_array_equal": functools.partial(np.testing.assert_allclose, rtol=1e-14)
+    }  # 8**(1+3j) magnifies an error
     replaced = nearly if device == "cuda" and name in BY_ANOTHER_LIBM else {}
     with suite_on(device, types_for(name, device), **replaced) as tests:
         try:

@@ -1,7 +1,6 @@
 """Functions of one matrix that keep its zeros, and so its pattern."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from sparsegpu.algebra.mapping import applied, joined
 from sparsegpu.dense.elementwise.copy import start_copy
 from sparsegpu.dense.tiles import Arithmetic, Binary, Function, Unary
 from sparsegpu.matrix.methods.operands import Sparse, UnsupportedError
+from sparsegpu.matrix.sources import integer
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import view_of
 from sparsegpu.runtime.context import LaunchContext
@@ -79,7 +79,7 @@ def part(matrix: Sparse, name: str) -> Storage:
 
 def rounded(matrix: Sparse, decimals: Any) -> Storage:
     """By NumPy's steps, and so to the same numbers."""
-    decimals, dtype = operator.index(decimals), FLOAT32 if matrix.dtype.kind == "b" else matrix.dtype
+    decimals, dtype = integer(decimals, "decimals"), FLOAT32 if matrix.dtype.kind == "b" else matrix.dtype
     if dtypes.is_exact(matrix.dtype) and decimals >= 0:
         return cast(matrix, dtype)
     if not decimals:

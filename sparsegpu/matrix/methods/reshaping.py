@@ -1,12 +1,12 @@
 """A matrix with another shape, or without its explicit zeros."""
 
 import math
-import operator
 from typing import Any
 
 from sparsegpu.algebra import stacking
 from sparsegpu.algebra.filtering import without_zeros
 from sparsegpu.matrix.methods.operands import Sparse
+from sparsegpu.matrix.sources import integer
 from sparsegpu.runtime.dtypes import INT64
 from sparsegpu.structure.pattern import entry_rows, index_type
 from sparsegpu.structure.storage import Storage
@@ -16,7 +16,8 @@ def new_shape(own: tuple[int, int], given: tuple[Any, ...]) -> tuple[int, int]:
     """From two extents or a pair of them, one of which may be negative to be worked out."""
     if not given:
         raise TypeError("shape must be given")
-    extents = [operator.index(it) for it in (given[0] if len(given) == 1 and hasattr(given[0], "__len__") else given)]
+    listed = given[0] if len(given) == 1 and hasattr(given[0], "__len__") else given
+    extents = [integer(it, "each extent of shape") for it in listed]
     if len(extents) != 2:
         raise ValueError(
             f"shape must have 2 extents, as a CSRArray always has, not {extents}; use toarray() for others"

@@ -1,7 +1,6 @@
 """Indexing, on the matrix's device. See selection.cuh."""
 
 import contextlib
-import operator
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from sparsegpu.algebra.filtering import adjacent_columns, ascending_columns, com
 from sparsegpu.dense.elementwise.copy import copy_to
 from sparsegpu.matrix.methods.operands import IndexTypeError, Sparse, delivered
 from sparsegpu.matrix.methods.reshaping import nonzero
+from sparsegpu.matrix.sources import integer
 from sparsegpu.runtime.arrays import View, as_view, shared
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.devices import Device
@@ -44,7 +44,7 @@ def select(matrix: Sparse, keys: list[Any]) -> Any:
 
 
 def diagonal(matrix: Sparse, offset: Any) -> Any:
-    offset = -operator.index(offset) if matrix.transposed else operator.index(offset)
+    offset = integer(offset, "the diagonal's offset") * (-1 if matrix.transposed else 1)
     storage, firsts = matrix.storage, (max(-offset, 0), max(offset, 0))
     length = max(0, min(extent - first for extent, first in zip(storage.shape, firsts, strict=True)))
     with storage.working() as context:
@@ -91,7 +91,8 @@ def _index_view(key: Any, name: str) -> View:
 
 def _choice(key: Any, extent: int, name: str) -> Choice:
     if isinstance(key, slice):
-        return range(extent)[key]
+        parts, words = (key.start, key.stop, key.step), f"each part of the {name} slice"
+        return range(extent)[slice(*[it if it is None else integer(it, words) for it in parts])]
     if isinstance(key, int) and not isinstance(key, bool):
         _check_range(np.array([key]), extent, name)
     view = _index_view(key, f"the {name} index")

@@ -9,6 +9,7 @@ import numpy as np
 
 from sparsegpu.matrix.methods.operands import delivered
 from sparsegpu.matrix.mixins.base import Mixin
+from sparsegpu.runtime.arrays import as_output
 
 # The method for each of NumPy's functions that has none of its own name; and then for a matrix on the right.
 _METHODS = {
@@ -39,6 +40,8 @@ def _apply(matrix: Any, function: np.ufunc, how: str, *inputs: Any, out: Any = N
             f"numpy.{function.__name__} can't take a CSRArray in this way, or would fill in its zeros; "
             "apply it to the matrix's data, or to its toarray()"
         )
+    if out is not None:
+        as_output(out[0], "out")
     result = method(*others)
     if out is None or result is NotImplemented:
         return result
