@@ -6,7 +6,7 @@ import numpy as np
 
 from sparsegpu.dense.elementwise.copy import copy_to
 from sparsegpu.files.errors import check_room
-from sparsegpu.matrix.build import _from_sorted, build
+from sparsegpu.matrix.build import adopted, build
 from sparsegpu.matrix.csr import CSRArray, wrap
 from sparsegpu.matrix.sources import Source, read_source
 from sparsegpu.runtime import dtypes
@@ -36,7 +36,7 @@ class Parsed(NamedTuple):
                 storage = build(parts, dtype, device, copy=False)
             else:
                 arrays = parts.data.owner, parts.indices.owner, parts.major.owner
-                storage = _from_sorted(context, arrays, parts.shape, dtype)
+                storage = adopted(context, arrays, parts.shape, dtype)
             return wrap(storage.copied(transposed=True) if self.transposed else storage)
 
 

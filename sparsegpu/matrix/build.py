@@ -98,7 +98,7 @@ def _from_rows(
     if canonical:
         return storage or _with_values(context, pattern, values, dtype, copy, borrows)
     del storage, verdict, wide_indices
-    return _from_sorted(context, sorted_rows(values, indices, wide_indptr, shape, dtype), shape, dtype)
+    return adopted(context, sorted_rows(values, indices, wide_indptr, shape, dtype), shape, dtype)
 
 
 def _with_values(
@@ -119,10 +119,10 @@ def _from_coordinates(context: LaunchContext, source: Source, dtype: DType) -> S
     check_range(rows, source.shape[0], "row")
     check_range(columns, source.shape[1], "col")
     arrays = sorted_coordinates(source.data, rows, columns, source.shape, dtype)
-    return _from_sorted(context, arrays, source.shape, dtype)
+    return adopted(context, arrays, source.shape, dtype)
 
 
-def _from_sorted(context: LaunchContext, arrays: Arrays, shape: tuple[int, int], dtype: DType) -> Storage:
+def adopted(context: LaunchContext, arrays: Arrays, shape: tuple[int, int], dtype: DType) -> Storage:
     storage = _from_rows(context, Source("csr", shape, *map(view_of, arrays)), shape, dtype, False, borrows=False)
     storage.writers = ()  # the arrays that it shares are ours
     return storage

@@ -108,3 +108,8 @@ def test_column_statistics_build_no_transpose(device):
     for name in "sum", "mean", "var", "max", "min", "getnnz", "count_nonzero":
         getattr(matrix, name)(0)
     assert not matrix._storage.pattern.structures._entries
+
+
+def test_the_error_of_a_sum_does_not_grow_with_its_length(device):
+    for matrix in both_ways(np.full((200_000, 1), 0.1), device):
+        np.testing.assert_allclose(host(matrix.sum(0)), 20_000, 2e-15)

@@ -1,8 +1,9 @@
 """Sums, extremes and the places of extremes, on either device."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import scipy
 
 from sparsegpu.algebra.reducing import bands
 from sparsegpu.algebra.reducing.columns import fold_columns
@@ -14,7 +15,7 @@ from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import FLOAT64, INT64, DType
 from sparsegpu.runtime.jit.kernels import template
-from sparsegpu.structure.pattern import entry_rows
+from sparsegpu.structure.pattern import Pattern, entry_rows
 
 _UINT64 = np.dtype("uint64")
 
@@ -36,22 +37,28 @@ def _line_of_each_entry(lines: Lines) -> Any:
     return pattern.indices if lines.are_columns else entry_rows(pattern.indptr, pattern.device)
 
 
+def _by_line(lines: Lines, terms: Any) -> Any:
+    """NumPy adds each run of terms pairwise, so the error does not grow with its length."""
+    pattern = cast(Pattern, lines.pattern)
+    runs = scipy.sparse.csr_array((terms, pattern.indices, pattern.indptr), pattern.shape)
+    runs, totals = runs.tocsc() if lines.are_columns else runs, np.zeros(lines.shape, terms.dtype)
+    filled = np.flatnonzero(np.diff(runs.indptr))
+    totals[filled] = np.add.reduceat(runs.data, runs.indptr[filled])
+    return totals
+
+
 def _sums_on_cpu(
     _: LaunchContext, lines: Lines, summand: Summand, dtype: DType, divisor: float = 1, centres: Any = None
 ) -> Any:
-    owners, terms = _line_of_each_entry(lines), lines.values
+    terms = lines.values
     with np.errstate(all="ignore"):
         if summand is Summand.DEVIATION:
-            terms = (
-                abs(terms.astype(dtypes.precise(terms.dtype)) - (0 if centres is None else centres.flat[owners])) ** 2
-            )
+            own_centres = 0 if centres is None else centres.flat[_line_of_each_entry(lines)]
+            terms = abs(terms.astype(dtypes.precise(terms.dtype)) - own_centres) ** 2
         elif summand is not Summand.VALUE:
             terms = (terms != 0) | (summand is Summand.ONE)
         terms = terms.astype(_UINT64 if dtypes.is_exact(dtype) else dtypes.precise(dtype))
-        if lines.pattern:
-            np.add.at(totals := np.zeros(lines.shape, terms.dtype), owners, terms)
-        else:
-            totals = terms.sum()
+        totals = _by_line(lines, terms) if lines.pattern else terms.sum()
         return np.array(totals if divisor == 1 else totals / np.float64(divisor)).astype(dtype)
 
 

@@ -8,14 +8,14 @@ from sparsegpu.runtime.dtypes import FLOAT64
 from sparsegpu.structure.pattern import Entries
 from sparsegpu.structure.storage import Storage
 
-LEAST_DENSITY = 0.1  # below it, adding up the pairs of entries is quicker
+LEAST_DENSITY, LEAST_TERMS = 0.1, 1 << 26  # below either, adding up the pairs of entries is about as quick
 BAND_BYTES = 256 << 20
 PANEL = 512  # columns; narrower panels come nearer to one triangle, but cuBLAS is slower on them
 
 
 def suits(storage: Storage) -> bool:
     rows, columns = storage.shape
-    is_full = storage.nnz > LEAST_DENSITY * rows * columns
+    is_full = storage.nnz > LEAST_DENSITY * rows * columns and storage.nnz**2 > LEAST_TERMS * rows
     return is_full and storage.dtype.kind != "c" and storage.device.hardware.has_fast_doubles
 
 
