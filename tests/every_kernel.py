@@ -101,10 +101,12 @@ def algebra():
         np.testing.assert_allclose(matrix.sum(axis).get(), full.sum(axis), atol=1e-3)
         assert_same(matrix.max(axis), full.max(axis))
     np.testing.assert_allclose(matrix.T.copy().sum(0).get(), full.sum(1), atol=1e-3)  # short rows
+    assert_same(matrix[:, ::3].toarray(), full[:, ::3])
     right = with_row_lengths([1, 0, 3, 2, 9] * 500 + [0, 0, 70], 3001)
     assert_product((matrix @ sg.CSRArray(right)).toarray(), full, right)
     assert_product(sg.matmul(matrix, sg.CSRArray(right), dense=True), full, right)
     assert_product(sg.matmul(matrix, matrix.T, dense=True), full, full.T)
+    assert_product(sg.StreamedCSR(S, 40_000).T @ (g := gpu((41, 5))), full.T, g)
 
 
 def solvers():

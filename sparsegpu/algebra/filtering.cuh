@@ -90,6 +90,19 @@ struct Between {
   }
 };
 
+template <class Column, class NewIndex>
+struct NumberArguments {
+  const Column* columns;
+  NewIndex* table;
+  int64 count;
+};
+
+// Threads take turns over the columns that are kept.
+template <class Column, class NewIndex>
+__global__ void number_columns(const __grid_constant__ NumberArguments<Column, NewIndex> a) {
+  for (int64 at = grid_thread(); at < a.count; at += grid_stride()) a.table[a.columns[at]] = at;
+}
+
 // `table` has each column's new number, or -1. With kByEntry it has that for each entry.
 template <bool kByEntry>
 struct Renumbered {

@@ -1,5 +1,6 @@
 """Matrices of the entries that a rule keeps, from one matrix or from the union of two. See filtering.cuh."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,10 @@ from sparsegpu.dense.tiles import Comparison, Operator, compute_type
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import view_of
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
+from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import BOOL, INT32, DType
+from sparsegpu.runtime.jit.compiler import Instance
 from sparsegpu.runtime.jit.kernels import BLOCK, WARP, Launch, compile_ahead, grid_for, kernel_template, template
 from sparsegpu.structure.entries import derived, marked, numbered, with_lengths
 from sparsegpu.structure.pattern import Entries, Pattern, entry_rows, index_type
@@ -20,6 +23,7 @@ from sparsegpu.structure.validation import measure
 
 _WORDS_EACH, _PACE_BITS = 4, 16  # kWordsEach and kPaceBits
 MARK_KEPT, COUNT_KEPT, PLACE_KEPT = (kernel_template(__file__, f"{verb}_kept") for verb in ("mark", "count", "place"))
+NUMBER_COLUMNS = kernel_template(__file__, "number_columns")
 
 
 class _Rule(NamedTuple):
@@ -31,15 +35,21 @@ class _Rule(NamedTuple):
     high: int = 0
 
 
+@functools.lru_cache(maxsize=256)
+def _kernels(device: Device, rule: str, merges: bool, *given: DType) -> tuple[Instance, ...]:
+    types = template("FilterTypes", *given)
+    compile_ahead(device, *(kernels := (MARK_KEPT(types, rule), COUNT_KEPT(types, merges), PLACE_KEPT(types, rule))))
+    return kernels
+
+
 def _kept(context: LaunchContext, rule: _Rule, sides: list[Entries], width: int, dtype: DType) -> Entries:
     """If one matrix keeps all its entries, so does it its pattern, and its values are not copied."""
     (pattern, values), (other, other_values), merges = sides[0], sides[-1], len(sides) == 2
     rows, words = pattern.shape[0], [len(own) // WARP + 1 for _, own in sides]
     rank, index = index_type(sum(len(own) for _, own in sides), rows), index_type(width)
     given = values.dtype, pattern.indptr.dtype, other_values.dtype, other.indptr.dtype, pattern.indices.dtype
-    types, turns = template("FilterTypes", *given, dtype, index, rank), -(-max(words) // _WORDS_EACH)
-    mark, count, place = MARK_KEPT(types, rule.name), COUNT_KEPT(types, merges), PLACE_KEPT(types, rule.name)
-    compile_ahead(context.device, mark, count, place)
+    mark, count, place = _kernels(context.device, rule.name, merges, *given, dtype, index, rank)
+    turns = -(-max(words) // _WORDS_EACH)
 
     ranks, indptr = cupy.ndarray(sum(words) + 1, rank), cupy.ndarray(rows + 1, rank)
     fields = {"table": rule.table, "low": rule.low, "high": rule.high, "rows": rows, "turns": turns, "other": b""}
@@ -49,9 +59,10 @@ def _kept(context: LaunchContext, rule: _Rule, sides: list[Entries], width: int,
         pace = -(-(length << _PACE_BITS) // turns)
         fields[name] = {"structure": structure, "values": own_values, "first_word": first, "pace": pace}
     grid = grid_for(turns, BLOCK // WARP)
-    Launch(mark, grid)(context, **fields, new_values=None, new_indices=None)
+    fields = (marking := Launch(mark, grid)).converted(context.device, **fields)
+    marking(context, **fields, new_values=0, new_indices=0)
     ranks.cumsum(dtype=rank, out=ranks)
-    Launch(count, grid_for(rows + 1))(context, **fields, new_values=None, new_indices=None)
+    Launch(count, grid_for(rows + 1))(context, **fields, new_values=0, new_indices=0)
     lengths = measure(context, indptr)
     if rule.keeps_columns and not merges and lengths.nnz == pattern.nnz:
         return pattern, values
@@ -123,9 +134,20 @@ def ascending_columns(context: LaunchContext, entries: Entries, columns: Any) ->
         is_listed = xp.concatenate([columns, xp.full(1, -1, columns.dtype)])[places] == pattern.indices
         table = xp.where(is_listed, places, -1).astype(index)
     else:
-        table = xp.full(pattern.shape[1], -1, index)
-        table[columns] = xp.arange(len(columns), dtype=index)
+        table = _new_numbers(context, columns, xp.full(pattern.shape[1], -1, index))
     return _renumbered(context, entries, table, by_entry, len(columns))
+
+
+def _numbers_on_cpu(_: LaunchContext, columns: Any, table: Any) -> Any:
+    table[columns] = np.arange(len(columns))
+    return table
+
+
+@with_cpu_twin(_numbers_on_cpu)
+def _new_numbers(context: LaunchContext, columns: Any, table: Any) -> Any:
+    number = Launch(NUMBER_COLUMNS(columns.dtype, table.dtype), grid_for(len(columns)))
+    number(context, columns=columns, table=table, count=len(columns))
+    return table
 
 
 def _renumbered_on_cpu(context: LaunchContext, entries: Entries, table: Any, by_entry: bool, width: int) -> Entries:

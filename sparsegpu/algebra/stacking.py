@@ -16,6 +16,8 @@ from sparsegpu.runtime.jit.kernels import BLOCK, Launch, grid_for, kernel_templa
 from sparsegpu.runtime.transfer.direct import upload
 from sparsegpu.structure.entries import derived, marked, no_entries, with_lengths
 from sparsegpu.structure.pattern import Entries, entry_rows, index_type
+from sparsegpu.structure.row_lengths import stacked
+from sparsegpu.structure.validation import measure
 
 PLACE_BLOCK = kernel_template(__file__, "place_block")
 PIECE = 1 << 23  # entries whose places are worked out at once, which bounds the workspace at about 500 MB
@@ -36,6 +38,10 @@ def _place_on_cpu(_: LaunchContext, block: Entries, first_column: int, shifts: A
 def _place(context: LaunchContext, block: Entries, first_column: int, shifts: Any, arrays: tuple[Any, ...]) -> None:
     """`shifts` says how far the entries move: one number, or one for each row."""
     (pattern, values), by_row = block, not isinstance(shifts, int)
+    if not (by_row or first_column):
+        for source, target in zip((values, pattern.indices), arrays, strict=False):
+            copy(context, view_of(source), view_of(target).sliced(slice(shifts, shifts + pattern.nnz)))
+        return
     instance = PLACE_BLOCK(values.dtype, *pattern.index_types, *(array.dtype for array in arrays))
     place = Launch(instance, grid_for(pattern.nnz, 4 * BLOCK), new_values=arrays[0], new_indices=arrays[1])
     moves = {"shifts": shifts, "shift": 0} if by_row else {"shifts": None, "shift": shifts}
@@ -59,7 +65,11 @@ def assembled(context: LaunchContext, block_rows: Sequence[BlockRow], width: int
         for first_column, block in blocks if len(blocks) > 1 else ():
             _place(context, block, first_column, shifts := cursors - block[0].indptr[:-1], arrays)
             cursors = shifts + block[0].indptr[1:]
-    return derived(context, (height, width), arrays[1], indptr), arrays[0]
+    if all(len(row.blocks) == 1 for row in block_rows):  # so nothing waits for the copies
+        lengths = stacked([row.blocks[0][1][0].lengths for row in block_rows])
+    else:
+        lengths = measure(context, indptr)
+    return with_lengths(context, (height, width), arrays[1], indptr, lengths), arrays[0]
 
 
 def kronecker(context: LaunchContext, left: Entries, right: Entries, dtype: DType) -> Entries:

@@ -57,7 +57,7 @@ def eigsh(A: Matrix, k: int = 6, *, which: str = "LM", tol: float = 0, seed: Any
     """`w, v` for `k` eigenvalues of a Hermitian matrix, ascending, on A's device or on a cluster's client.
 
     They are those of the largest magnitude ("LM"), the largest ("LA") or the smallest ("SA"). Each pair's residual is
-    checked to be at most `tol * abs(w)`, plus `1e-8` of A's norm in single precision or `1e-12` in double.
+    checked to be at most `tol * abs(w)`, plus `1e-7` of A's norm in single precision or `1e-12` in double.
     """
     products, k = Products(_checked(A, is_square=True), False), _checked_count(k, A)
     if not (isinstance(which, str) and which in REACHES):

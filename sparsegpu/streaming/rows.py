@@ -49,11 +49,11 @@ class HostRows:
     def entry_bytes(self) -> int:
         return self.dtype.itemsize + self.sent_index.itemsize
 
-    def bands(self, block_bytes: int, dense_row_bytes: int, workspace: int = 0) -> list[Band]:
-        """`workspace` is what the work takes for each entry, in bytes."""
+    def bands(self, block_bytes: int, dense_row_bytes: int, workspace: int = 0, is_sent: bool = True) -> list[Band]:
+        """`workspace` is what the work takes for each entry, in bytes. Dense rows need slots only if `is_sent`."""
         entry = _quarter(self.entry_bytes, workspace) if workspace else self.entry_bytes
         entry += dense_row_bytes // _PARTIAL_SUMS
-        row = _ROW_BYTES + dense_row_bytes
+        row = _ROW_BYTES + (dense_row_bytes if is_sent else _quarter(0, dense_row_bytes))
         share = (entry * len(self.data) + row * self.shape[0]) // _FEWEST_BLOCKS
         bands = limited_bands(self.indptr, min(block_bytes, max(share, _EFFICIENT_BYTES)), entry, row)
         if self.indptr[0] or not all(0 <= band.entries.start <= band.entries.stop <= len(self.data) for band in bands):
@@ -85,7 +85,7 @@ class DenseRows(HostRows):
 
     canonical_bytes = 48  # its blocks need no sort
 
-    def bands(self, block_bytes: int, dense_row_bytes: int, workspace: int = 0) -> list[Band]:
+    def bands(self, block_bytes: int, dense_row_bytes: int, workspace: int = 0, is_sent: bool = True) -> list[Band]:
         """They are as tall as they may be, since each must unpack every chunk that it touches."""
         (rows, columns), chunk = self.shape, self.data.chunk_height
         element = _quarter(self.dtype.itemsize, self.entry_bytes + max(workspace, COMPRESSING_BYTES))

@@ -35,6 +35,7 @@ from sparsegpu.structure.validation import check_indptr, check_range
 BLOCK_BYTES = 512 << 20
 _CHECKED_AT_ONCE = 1 << 22  # entries; the second pass over them finds them in the processor's cache
 _RESULT_ROW_BYTES = 32  # that a variance takes for each row
+_FEW_ENTRIES = 8  # of a block for each column, below which much of `A.T @ G` gets nothing from it
 _MANY_BLOCKS = 64  # adding up more than this one by one would lose float32's accuracy
 
 
@@ -224,17 +225,19 @@ def _block_by_block(context: LaunchContext, stream: _Stream, dense: View, out: V
 def _summed_over_blocks(context: LaunchContext, stream: _Stream, dense: View, out: View) -> None:
     """Each block is transposed on the device, and adds to the whole result."""
     sorting = 2 * (stream.matrix.entry_bytes + 4)  # two more copies of each entry, with its row
-    bands, dtype = stream.matrix.bands(stream.block_bytes, _row_bytes(dense, out), sorting), dtypes.widened(out.dtype)
+    bands = stream.matrix.bands(stream.block_bytes, _row_bytes(dense, out), sorting, dense.device is CPU)
+    dtype = dtypes.widened(out.dtype)
     if len(bands) > _MANY_BLOCKS and not dtypes.is_exact(dtype):
         dtype = dtypes.precise(dtype)
     sums = out if out.device is stream.device and out.is_ready(dtype) else context.scratch(out.shape, dtype)
     engine.combine(context, [Term(None, 0)], (), sums, dtype)
 
     def work(step: LaunchContext, arrived: Block) -> None:
-        matrix = (block := arrived.storage()), True
+        matrix, reduce = ((block := arrived.storage()), True), "sum"
         if step.device is not CPU and block.nnz <= MOST_ENTRIES:
             matrix = Storage(*transposed_once(step, block.pattern, block.values.view)), False
-        multiply(step, matrix, arrived.tall_rows, sums, beta=1, algorithm="sparse")
+            reduce = "update" if 0 < block.nnz < _FEW_ENTRIES * block.shape[1] else "sum"
+        multiply(step, matrix, arrived.tall_rows, sums, beta=1, reduce=reduce, algorithm="sparse")
 
     run_pipeline(context, stream.matrix, bands, work, dense)
     if out.device is not context.device:

@@ -31,3 +31,9 @@ class RowLengths(NamedTuple):
     def needs_a_list(self) -> bool:
         """Whether the longest row is too long for a team that suits the mean."""
         return self.longest > 4 * self.mean + 20
+
+
+def stacked(parts: list[RowLengths]) -> RowLengths:
+    """Of matrices that lie one below another."""
+    rows, nnz, longest, counts = zip(*parts, strict=True)
+    return RowLengths(sum(rows), sum(nnz), max(longest), tuple(map(sum, zip(*counts, strict=True))))

@@ -209,7 +209,6 @@ def test_bad_input_is_named(device, call, error, words):
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_the_gram_matrix_of_a_full_one_needs_no_transpose(dtype, monkeypatch):
     monkeypatch.setattr(filled_gram, "BAND_BYTES", 9000)
-    monkeypatch.setattr(filled_gram, "PANEL", 16)
     monkeypatch.setattr(filled_gram, "LEAST_TERMS", 0)
     matrix, dense = matrix_on("cuda", 101, 37, dtype, 0.4)
     assert_product(square := sg.matmul(matrix.T, matrix, dense=True), dense.T, dense)

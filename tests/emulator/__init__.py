@@ -22,7 +22,7 @@ from sparsegpu.runtime.jit import kernels
 
 _NUMPY_FUNCTIONS = (
     "arange argsort ascontiguousarray bincount broadcast_to concatenate diff empty_like eye flatnonzero full isfinite "
-    "maximum minimum ones searchsorted split sqrt stack unique vdot where zeros zeros_like"
+    "maximum minimum ones searchsorted split stack subtract unique where zeros zeros_like"
 )
 
 

@@ -42,3 +42,11 @@ def gemm_strided_batched_ex_64(handle, trans_a, trans_b, m, n, k, alpha_at, *res
 
 def gemm_ex_64(*given):
     gemm_strided_batched_ex_64(*given[:10], 0, *given[10:13], 0, *given[13:17], 0, 1)
+
+
+def dsyrk(handle, is_upper, is_transposed, n, k, alpha_at, a, lda, beta_at, c, ldc):
+    (a,), (c,) = _matrices(a, 1, lda, 0, 1, n, k, is_transposed), _matrices(c, 1, ldc, 0, 1, n, n)
+    alpha, beta = (memory.at(pointer, (), "float64").item() for pointer in (alpha_at, beta_at))
+    triangle = (np.triu_indices if is_upper else np.tril_indices)(n)
+    with np.errstate(all="ignore"):
+        c[triangle] = alpha * (a @ a.T)[triangle] + (beta * c[triangle] if beta else 0)

@@ -47,7 +47,7 @@ cuInit = cuCtxSetCurrent = cuCtxPushCurrent = cuCtxPopCurrent = _replying()
 cuEventDestroy = cuEventQuery = cuEventRecord = cuEventSynchronize = _replying()
 cuStreamSynchronize = cuStreamWaitEvent = cuMemHostRegister = cuMemHostUnregister = _replying()
 cuCtxGetCurrent = cuDevicePrimaryCtxRetain = cuStreamGetCtx = _replying(_CONTEXT)
-cuCtxGetDevice = cuDeviceGet = cuEventCreate = cuStreamCreate = cuStreamIsCapturing = _replying(0)
+cuCtxGetDevice = cuDeviceGet = cuFuncGetAttribute = cuEventCreate = cuStreamCreate = cuStreamIsCapturing = _replying(0)
 cuThreadExchangeStreamCaptureMode = _replying(None)
 cuDriverGetVersion = _replying(13000)
 

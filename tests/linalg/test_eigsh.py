@@ -48,6 +48,7 @@ def hard_matrices():
     yield "bipartite", np.block([[np.zeros((300, 300)), links], [links.T, np.zeros((280, 280))]]), "LM"
     yield "many of each sign", np.diag([1, -1] * 50 + [*np.linspace(-0.9, 0.9, 500)]), "LM"
     yield "the other end just wins", np.diag([-1.001, *np.linspace(-0.9, 1, 600)]), "LM"
+    yield "both ends nearly alike", np.diag(np.random.default_rng(5).random(283) ** 3 - 0.5), "LM"
     yield "rank three", factor @ factor.T, "LM"
     yield "graded", np.diag(0.1 ** np.arange(600.0)), "LM"
     yield "one value far above", np.diag([1e6, *rng.random(600)]), "LA"
@@ -62,6 +63,14 @@ def hard_matrices():
 def test_hard_spectra(device, name, dense, which):
     skip_if_emulated("great sizes", device)
     assert_eigsh(dense, 9, device, which)
+
+
+@pytest.mark.parametrize("lower", [-1, -0.9, -0.5])
+def test_bounds_that_are_too_tight_hide_no_value(monkeypatch, lower):
+    monkeypatch.setattr(subspace, "_bounds", lambda *_: (lower, 1))
+    for seed in range(4):
+        others = np.random.default_rng(seed).uniform(-1, 1, 30)
+        assert_eigsh(np.diag([-1.1, 1e-4, *others, *[0] * 360]), 3 + (others > 0).sum(), "cpu", "LA")
 
 
 def test_a_loose_tolerance_still_finds_a_lone_value(device):
@@ -81,7 +90,8 @@ def test_other_types_and_kinds_of_matrix(device):
 def test_the_asymmetry_of_rounding_is_allowed():
     links = abs(hermitian(400, "float32")) + np.eye(400, dtype="float32")
     scales = 1 / np.sqrt(links.sum(1))
-    assert ((dense := scales[:, None] * links * scales) != dense.T).any()
+    dense = scales[:, None] * links * scales
+    assert (dense != dense.T).any()
     assert_eigsh(dense, 4, "cpu", "LA")
 
 

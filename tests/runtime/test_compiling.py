@@ -40,7 +40,7 @@ from sparsegpu.product.kernels import padding, sampled
 from sparsegpu.product.kernels.direct import column_major, merge_path
 from sparsegpu.product.kernels.direct.unplanned import plan_rows
 from sparsegpu.product.kernels.gather import gather
-from sparsegpu.product.kernels.gather.reductions import REPAIR, SUM, Reduction
+from sparsegpu.product.kernels.gather.reductions import REPAIR, SUM, UPDATE, Reduction
 from sparsegpu.product.kernels.gather.settings import GatherShape
 from sparsegpu.product.kernels.nvidia import filling
 from sparsegpu.product.kernels.product_types import product_types
@@ -129,6 +129,7 @@ def algebra_instances():
         yield mapping.PAIR_ENTRIES(index, index, dtype, dtype, sums, dtype, int(Binary.MUL))
         yield stacking.PLACE_BLOCK(dtype, INT32, index, COMPLEX, index, INT64)
         types = template("FilterTypes", dtype, index, dtype, INT32, index, dtype, index, index)
+        yield filtering.NUMBER_COLUMNS(INT64, index)
         yield filtering.COUNT_KEPT(types, dtype == HALF)
         maximum = template("Merged", int(Binary.MAX), dtypes.widened(dtype), False)
         for rule in maximum, *{"b": ["Nonzero<true>"], "i": ["Between<true>"]}.get(dtype.kind, ["Renumbered<false>"]):
@@ -190,7 +191,7 @@ def instances():
     for dtype in FLOATING + EXACT:
         yield from gathers(dtype, dtype, dtype)
     for dtype in FLOATING:
-        yield gathers(dtype, dtype, dtype, reduction=REPAIR)[0]
+        yield from (gathers(dtype, dtype, dtype, reduction=it)[0] for it in (REPAIR, UPDATE))
         yield tile(dtype, 128, 4)
         yield filling.FILL_TILES(dtype, INT32, INT32, dtype)
         yield filling.MEND(dtype, INT32, INT64, dtype, dtypes.sum_type(dtype), dtype)

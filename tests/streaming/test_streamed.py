@@ -344,3 +344,11 @@ def test_running_out_of_memory_points_to_streaming_and_leaves_the_matrix_usable(
     assert str(caught.value).count("sparsegpu.StreamedCSR") == 1
     assert_product(steps[step](), s, b)
     assert_product(matrix.T @ b, s.T, b)
+
+
+@pytest.mark.parametrize("width", [1, 3, 32])
+def test_blocks_that_reach_few_of_very_many_columns(device, width):
+    source = with_row_lengths([0, 1, 900, 40, 3] * 6, 150_001)
+    source.indices[source.indptr[2:-1:5]] = 77  # one that many rows have
+    g = random_dense((30, width))
+    assert_product(sg.StreamedCSR(source, 30_000, device=device).T @ put(g, device), source.T, g)

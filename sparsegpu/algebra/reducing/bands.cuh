@@ -1,7 +1,7 @@
 // Sums along the columns of a matrix with long rows, with no transpose and no atomics.
 //
 // A block owns a band of rows and a slab of columns, whose sums it keeps in shared memory. Its threads spread over the
-// entries, and add one row at a time: that row's columns are distinct, so they never meet at a sum.
+// entries, and add one run of ascending columns at a time, so they never meet at a sum. A run is one row or a few.
 #pragma once
 #include "algebra/reducing/rows.cuh"
 
@@ -36,48 +36,57 @@ template <class Fold, class Value, class Out, class Index, class Offset>
 __global__ void __launch_bounds__(kBandThreads) add_bands(const __grid_constant__ BandArguments<Value, Out, Index, Offset> a) {
   using Total = decltype(Fold::total);
   constexpr int kInFlight = 4, kSummand = Fold::kTerms;
+  constexpr int kNoColumn = 1 << 30;
+  __shared__ uint64 counts[2][kBandThreads / kWarp];
   Fold* const sums = dynamic_shared_memory<Fold>();
   const int low = blockIdx.x * a.slab, width = min(a.slab, int(a.columns - low));
-  int64 row = a.first_row_of(blockIdx.y);
-  const int64 end_row = a.first_row_of(blockIdx.y + 1), begin = a.indptr[row];
-  const auto end_of = [&](int64 own) { return int(read_only(a.indptr + min(own + 1, end_row)) - begin); };
-  const int count = end_of(end_row);
-  int row_end = end_of(row), next_end = end_of(row + 1);
+  const int64 begin = a.indptr[a.first_row_of(blockIdx.y)];
+  const int count = int(a.indptr[a.first_row_of(blockIdx.y + 1)] - begin), lane = threadIdx.x % kWarp;
+  const Index* const indices = in_registers(a.indices + begin);
 
-  int next_columns[kInFlight];
+  int next_columns[kInFlight], before_warp[kInFlight];
   Value next_values[kInFlight] = {};
   const auto fetch = [&](int first) {
 #pragma unroll
     for (int n = 0; n < kInFlight; ++n) {
       const int at = first + n * kBandThreads + threadIdx.x;
-      next_columns[n] = at < count ? int(read_only(a.indices + begin + at)) : -1;
+      next_columns[n] = at < count ? int(read_only(indices + at)) : kNoColumn + at - count;
+      before_warp[n] = lane == 0 && 0 < at && at < count ? int(read_only(indices + at - 1)) : -1;
       if (kSummand != kOne && at < count) next_values[n] = a.terms.value(begin + at);
     }
   };
   fetch(0);
   for (int at = threadIdx.x; at < width; at += kBandThreads) sums[at] = {};
-  __syncthreads();
 
   for (int first = 0; first < count; first += kInFlight * kBandThreads) {
     unsigned places[kInFlight];
     Total terms[kInFlight] = {};
+    uint64 in_warp = 0, of_warp = 0;  // the runs that start up to this lane, and in its warp; 16 bits for each n
 #pragma unroll
     for (int n = 0; n < kInFlight; ++n) {
+      const int before = from_lane<kWarp>(next_columns[n], lane - 1);
+      const unsigned starts = __ballot_sync(kAllLanes, next_columns[n] <= (lane ? before : before_warp[n]));
+      in_warp += uint64(__popc(starts << (kWarp - 1 - lane))) << 16 * n, of_warp += uint64(__popc(starts)) << 16 * n;
       places[n] = next_columns[n] - low;
       if (places[n] < width) terms[n] = a.terms.template of<kSummand, Total>(next_values[n], next_columns[n]);
     }
     fetch(first + kInFlight * kBandThreads);
+    uint64* const shared_counts = counts[first / (kInFlight * kBandThreads) % 2];
+    if (lane == 0) shared_counts[threadIdx.x / kWarp] = of_warp;
+    __syncthreads();
+    const uint64 up_to = running_sum(shared_counts[lane]), all = from_lane<kWarp>(up_to, kWarp - 1);
+    const uint64 own = from_lane<kWarp>(up_to, threadIdx.x / kWarp) - of_warp + in_warp;
 #pragma unroll
     for (int n = 0; n < kInFlight; ++n) {
-      const int start = first + n * kBandThreads, stop = min(start + kBandThreads, count - 1);
-      for (bool is_due = places[n] < width;; row_end = next_end, next_end = end_of(++row + 1)) {
-        if (is_due && start + int(threadIdx.x) < row_end) {
+      const int turn = places[n] < width ? int(own >> 16 * n & 0xffff) : -1, last = int(all >> 16 * n & 0xffff);
+#pragma unroll 1
+      for (int run = 0; run <= last; ++run) {
+        if (run) __syncthreads();
+        if (run == turn) {
           Fold sum = sums[places[n]];
           sum.add({terms[n], 0});
-          sums[places[n]] = sum, is_due = false;
+          sums[places[n]] = sum;
         }
-        if (row_end > stop) break;
-        __syncthreads();
       }
     }
   }

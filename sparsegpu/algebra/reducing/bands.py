@@ -7,14 +7,14 @@ from sparsegpu.structure.pattern import Pattern
 
 ADD_BANDS, JOIN_BANDS = kernel_template(__file__, "add_bands"), kernel_template(__file__, "join_bands")
 _THREADS, _ROW_COST = 1024, 64  # kBandThreads and kRowCost
-_SUM_BYTES = 16
+_SUM_BYTES, _STATIC_BYTES = 16, 512  # of shared memory: for each column, and besides
 _MOST_SLABS = 8  # each reads every entry
 LEAST_LENGTH = 32  # of the mean row, for each slab; with less, atomics are quicker than a barrier for each row
 _MOST_COST = 1 << 30  # a band counts its entries in 32 bits
 
 
 def _slabs(pattern: Pattern) -> int:
-    return -(-pattern.shape[1] // (pattern.device.hardware.shared_bytes // _SUM_BYTES))
+    return -(-pattern.shape[1] // ((pattern.device.hardware.shared_bytes - _STATIC_BYTES) // _SUM_BYTES))
 
 
 def suits(pattern: Pattern) -> bool:

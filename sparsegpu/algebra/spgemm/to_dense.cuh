@@ -38,7 +38,7 @@ __global__ void add_slabs(const __grid_constant__ SlabArguments<Types, Out> a) {
     clear_by_warp(sums, width);
 #pragma unroll 1
     for (int part = 0; part <= is_cut; ++part, walk.first = end_chunk << a.chunk_bits, walk.end = end) {
-      walk_terms<true, false>(f, walk, sums, [&](int, auto column) { return int(column) - int(low); });
+      walk_terms<true, false>(f, walk, sums, [&](int, typename Types::Index column) { return int(column) - int(low); });
     }
 
     if constexpr (kMakesChunks) {

@@ -200,7 +200,7 @@ __global__ void __launch_bounds__(kBlock) mark_columns(const __grid_constant__ R
       walk.high = walk.low + a.room * kWarp;
       for (int at = 0; at < each; ++at) words[first + at] = 0;
       __syncthreads();
-      walk_terms<false, false>(a.factors, walk, nullptr, [&](int, auto column) {
+      walk_terms<false, false>(a.factors, walk, nullptr, [&](int, typename Types::Index column) {
         const unsigned bit = column - walk.low;
         atomicOr(words + bit / kWarp, 1u << bit % kWarp);
       });

@@ -23,6 +23,7 @@ SMALLEST_TILE = 64  # about what cuBLAS pads each extent of one product to
 _WORKSPACE_BYTES = 32 << 20  # a workspace for each call keeps cuBLAS's bits the same across streams
 _COMPUTE_TYPES = {4: 68, 8: 70}  # CUBLAS_COMPUTE_32F and 64F, by the size of a real number; never TF32
 _DEFAULT_ALGORITHM = -1
+_LOWER = 0  # CUBLAS_FILL_MODE_LOWER, which is the upper triangle in C order
 # cuBLAS may add all of a sum's terms one by one. By the size of a real number: the longest sum that is left to it,
 # and the terms in each stage of a longer one.
 _STAGES = {2: (1 << 15, 1 << 13), 4: (1 << 13, 1 << 10), 8: (math.inf, 0)}
@@ -69,6 +70,20 @@ def gemm(
     else:
         batches = (it if len(it.shape) > 2 else it.restrided((1, *it.shape), (0, *it.strides)) for it in operands)
         _in_stages(context, workspace, stage, Epilogue(alpha, beta), *batches)
+
+
+def add_gram(context: LaunchContext, rows: View, target: View, beta: Scalar) -> None:
+    """The upper triangle of `target = rows.T @ rows + beta * target`, for float64 matrices with adjacent columns."""
+    (depth, side), dtype, device = rows.shape, rows.dtype, context.device
+    leads = rows.strides[0] // dtype.itemsize, side
+
+    def step(stream: int, at: Sequence[int]) -> None:
+        one, beta_at = host_scalar(1, dtype), host_scalar(beta, dtype)
+        with nvidia.handle(cublas, device, stream) as handle:
+            cublas.set_workspace(handle, at[2], _WORKSPACE_BYTES)
+            cublas.dsyrk(handle, _LOWER, 0, side, depth, one, at[0], leads[0], beta_at, at[1], leads[1])
+
+    context.submit(step, rows.pointer, target.pointer, context.library_workspace(_WORKSPACE_BYTES))
 
 
 def gemm_with_bias(

@@ -3,15 +3,17 @@
 Vectors stay on their device, and only small matrices come to the host.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsegpu.linalg.columns import on_host
-from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
+from sparsegpu.linalg.columns import on_device, on_host
+from sparsegpu.runtime.context import LaunchContext, Step, with_cpu_twin
+from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.driver import cupy
-from sparsegpu.runtime.dtypes import DType, precise
+from sparsegpu.runtime.dtypes import FLOAT64, DType, precise
 from sparsegpu.runtime.jit.kernels import BLOCK, Launch, grid_for, kernel_template
 
 DRAW, BLEND_BLOCKS = kernel_template(__file__, "draw"), kernel_template(__file__, "blend_blocks")
@@ -35,7 +37,11 @@ class Space(NamedTuple):
         return _drawn(self.context, self, (rows, columns))
 
     def put(self, array: Any) -> Any:
-        return self.xp.asarray(np.ascontiguousarray(array, self.dtype))
+        return on_device(self.context, array, self.dtype)
+
+    def get(self, array: Any) -> Any:
+        """On the host, in double precision."""
+        return on_host(self.context, array)
 
 
 @with_cpu_twin(lambda _, space, shape: space.put(space.rng.random(shape, np.float32) - np.float32(0.5)))
@@ -50,13 +56,23 @@ def _blend_on_cpu(_: LaunchContext, blocks: list[Any], weights: Any, out: Any) -
     return out
 
 
+@functools.lru_cache(maxsize=64)
+def _blending(device: Device, dtype: DType, out_type: DType, rows: int, columns: int) -> Step:
+    whole = columns // math.gcd(columns, BLOCK)  # the fewest blocks of threads that hold whole rows
+    grid = -(-min(grid_for(rows * columns)[0], device.hardware.threads // BLOCK) // whole) * whole, 1, 1
+    launch = Launch(BLEND_BLOCKS(dtype, out_type), grid, count=rows * columns, columns=columns)
+    return launch.as_step(device, ("weights", "out", "blocks"))
+
+
 @with_cpu_twin(_blend_on_cpu)
 def blend(context: LaunchContext, blocks: list[Any], weights: Any, out: Any) -> Any:
-    """`out` becomes the sum of a few C-order blocks of one type, each times its row of float64 `weights`."""
-    whole = out.shape[1] // math.gcd(out.shape[1], BLOCK)  # the fewest blocks of threads that hold whole rows
-    grid = -(-min(grid_for(out.size)[0], context.device.hardware.threads // BLOCK) // whole) * whole, 1, 1
-    launch = Launch(BLEND_BLOCKS(blocks[0].dtype, out.dtype), grid, count=out.size, columns=out.shape[1])
-    launch(context, blocks=blocks + [None] * (_MOST_BLOCKS - len(blocks)), weights=weights, out=out)
+    """`out` becomes the sum of a few C-order blocks of one type, each times its row of float64 `weights`.
+
+    Those may be on the host.
+    """
+    weights = on_device(context, weights, FLOAT64) if isinstance(weights, np.ndarray) else weights
+    addresses = [array.data.ptr for array in (weights, out, *blocks)] + [0] * (_MOST_BLOCKS - len(blocks))
+    context.submit(_blending(context.device, blocks[0].dtype, out.dtype, *out.shape), *addresses)
     return out
 
 
@@ -70,7 +86,7 @@ def orthonormal(space: Space, block: Any, basis: Any = None) -> tuple[Any, Any]:
         given = _gram(block)
         if basis is not None:
             block = block - basis.T @ (basis.conj() @ block)
-        given, gram = on_host(space.xp.stack([given, given if basis is None else _gram(block)]))
+        given, gram = space.get(space.xp.stack([given, given if basis is None else _gram(block)]))
         if not np.isfinite(gram).all():
             raise FloatingPointError
         grams.append(gram)

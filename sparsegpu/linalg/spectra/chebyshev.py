@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsegpu.linalg.columns import on_device
 from sparsegpu.linalg.spectra.blocks import Space, blend
+from sparsegpu.runtime.dtypes import FLOAT64
 
 
 class Filter(NamedTuple):
@@ -37,6 +39,7 @@ class Start(NamedTuple):
     scale: float  # by which that is too large
     directions: Any  # the residuals over their norms
     image: Any  # `times` of those
+    square: Any = None  # the matrix's elements, if it is dense and the damped interval includes 0
 
 
 def filtered(space: Space, polynomial: Filter, start: Start, pairs: tuple[Any, Any, Any], aside: int) -> Any:
@@ -50,12 +53,18 @@ def filtered(space: Space, polynomial: Filter, start: Start, pairs: tuple[Any, A
     weights[:, 2], weights[:, 3] = 2 * is_active * polynomial.place_of(0), -1
     weights[1, 3] = 0
     weights[-1, 0], weights[-1, 1] = heights[-1], is_active * residuals / polynomial.radius
-    weights, taken_out = xp.asarray(weights), vectors[:, :aside].astype(start.directions.dtype, order="C")
+    weights, times, taken_out = on_device(space.context, weights, FLOAT64), start.times, None
+    if aside:
+        taken_out = vectors[:, :aside].astype(start.directions.dtype, order="C")
+        if start.square is not None:  # then once is enough
+            square = taken_out @ (taken_out.conj().T @ start.square)
+            times, taken_out = xp.subtract(start.square, square, out=square).__matmul__, None
 
     older = last = start.directions
     for step in range(1, degree):
-        image = xp.ascontiguousarray(start.image if step == 1 else start.times(last))
+        image = xp.ascontiguousarray(start.image if step == 1 else times(last))
         older, last = last, blend(space.context, [image, start.directions, last, older], weights[step], image)
-        if aside:
+        if taken_out is not None:
             last -= taken_out @ (taken_out.conj().T @ last)
-    return blend(space.context, [vectors, last.astype(space.dtype, copy=False)], weights[-1, :2], vectors)
+    last = last.astype(space.dtype)
+    return blend(space.context, [vectors, last], weights[-1, :2], last)

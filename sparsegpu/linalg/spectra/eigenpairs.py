@@ -15,7 +15,8 @@ from sparsegpu.matrix.methods.functions import mapped
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.context import context_for
 
-_FLOORS = {4: 1e-8, 8: 1e-12}  # of a residual over the matrix's norm, by the size of a real number
+# Of a residual over the norm, by the size of a real number. Rounding to float32 splits equal eigenvalues so far.
+_FLOORS = {4: 1e-7, 8: 1e-12}
 
 
 def eigenpairs(products: Products, k: int, which: str, tolerance: float, rng: np.random.Generator) -> tuple[Any, Any]:

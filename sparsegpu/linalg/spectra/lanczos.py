@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from sparsegpu.linalg.columns import on_host
 from sparsegpu.linalg.spectra.blocks import Space, orthonormal
 from sparsegpu.runtime.dtypes import precise
 
@@ -62,7 +61,7 @@ def _largest_eigenpairs(
     most = kept + max(_GROWN, count, 4 * width) // width * width
     if size <= most + width:
         blocks = [apply(xp.eye(size, min(width, size - at), -at, space.dtype)) for at in range(0, size, width)]
-        values, vectors = _ritz_pairs(xp, xp.concatenate(blocks, axis=1))
+        values, vectors = _ritz_pairs(space, xp.concatenate(blocks, axis=1))
         return values[:count], vectors[:, :count].astype(space.dtype, order="C")
 
     basis, projected = xp.empty((most, size), space.dtype), xp.zeros((most, most), precise(space.dtype))
@@ -73,13 +72,13 @@ def _largest_eigenpairs(
             image = apply(block)
             parts = projected[:end, end - width : end] = basis[:end].conj() @ image
             block, leftover = orthonormal(space, image - basis[:end].T @ parts, basis[:end])
-        values, vectors = _ritz_pairs(xp, projected)
-        tails = on_host(vectors[-width:, :count])
+        values, vectors = _ritz_pairs(space, projected)
+        tails = space.get(vectors[-width:, :count])
         residuals = np.sqrt(abs(np.einsum("ik,ij,jk->k", tails.conj(), leftover, tails, optimize=True)))
         wanted, floor = values[:count], noise * abs(values[0])
         limits = np.maximum(tolerance * wanted, floor)
         # The operator's own rounding shows as a lack of symmetry. Near that level, progress may end.
-        corner = on_host(projected[-width:, -width:])
+        corner = space.get(projected[-width:, -width:])
         is_near_rounding = (residuals <= limits + 1000 * (floor + np.linalg.norm(corner - corner.conj().T))).all()
         has_stalled, least = is_near_rounding and residuals.max() >= least, min(least, residuals.max())
         basis[:kept], filled = vectors[:, :kept].T.astype(space.dtype) @ basis, kept
@@ -89,9 +88,9 @@ def _largest_eigenpairs(
     raise RuntimeError(f"the iteration did not converge in {_MOST_RESTARTS} restarts")
 
 
-def _ritz_pairs(xp: Any, matrix: Any) -> tuple[Any, Any]:
+def _ritz_pairs(space: Space, matrix: Any) -> tuple[Any, Any]:
     """Of a Hermitian matrix that is given by its upper triangle, largest first."""
-    if not xp.isfinite(matrix).all():
+    if not space.xp.isfinite(matrix).all():
         raise FloatingPointError
-    values, vectors = xp.linalg.eigh(matrix.astype(precise(matrix.dtype), copy=False), UPLO="U")
-    return on_host(values)[::-1], vectors[:, ::-1]
+    values, vectors = space.xp.linalg.eigh(matrix.astype(precise(matrix.dtype), copy=False), UPLO="U")
+    return space.get(values)[::-1], vectors[:, ::-1]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from sparsegpu.linalg.columns import column_norms, on_host
+from sparsegpu.linalg.columns import column_dots, column_norms
 from sparsegpu.linalg.spectra.blocks import Space, blend, orthonormal
 from sparsegpu.linalg.spectra.chebyshev import Filter, Start, filtered
 from sparsegpu.runtime.dtypes import DType
@@ -19,14 +19,16 @@ from sparsegpu.runtime.dtypes import DType
 REACHES: dict[str, Callable[[Any], Any]] = {"LM": abs, "LA": np.positive, "SA": np.negative}  # the greatest is wanted
 DENSE_SIDE = 256  # up to which a whole decomposition is quicker
 MOST_CYCLES, _MOST_DEGREE = 500, 2000
+_PATIENCE = 5  # cycles that fail to halve the residuals
 _WIDEST = 128  # to which a block grows if progress is slow
-_LANCZOS_STEPS, _BOUND_MARGIN = 10, 0.02
+_LANCZOS_STEPS, _BOUND_MARGIN = 8, 0.02
+_INVARIANT = 1e-8  # what Lanczos leaves of a vector, below which the next would be noise
 _ASYMMETRY = 1e-6  # of the norm: more than rounding to single precision explains
 _DEPENDENT = 1e5  # the weights that make a block's unit columns orthonormal, beyond which one pass loses too much
 _LEAST_SINGLE_GAP = 1e-4  # from the last wanted value to the damped interval
 # By the bytes of a real number: how far a filter may raise an error along the foremost eigenvector, and the least such
 # error that rounding leaves.
-_GROWTH = {4: (1e4, 1e-5), 8: (1e6, 1e-10)}
+_GROWTH = {4: (1e5, 1e-4), 8: (1e6, 1e-10)}
 
 
 class Hermitian(NamedTuple):
@@ -34,6 +36,7 @@ class Hermitian(NamedTuple):
     times: Callable[[Any], Any]  # a block in double precision
     in_single: Callable[[float], Callable[[Any], Any]] | None = None  # given the norm, `times` over that
     bounds: tuple[float, float] | None = None  # of the spectrum
+    square: Any = None  # its elements, if it is dense and its bounds include 0
 
 
 class Wanted(NamedTuple):
@@ -58,26 +61,22 @@ class _Ritz(NamedTuple):
 
 def extreme_pairs(space: Space, matrix: Hermitian, wanted: Wanted) -> tuple[Any, Any]:
     """Eigenvalues on the host, the most wanted first, and their vectors as columns."""
-    count, reach = wanted.count, REACHES[wanted.which]
+    count = wanted.count
     width = -(-(count + max(8, count // 2)) // 8) * 8
     if matrix.side <= max(DENSE_SIDE, 4 * width):
         return _from_all_pairs(space, matrix, wanted)
-    search = _Search(space, matrix, wanted)
-    block, widest = space.random(matrix.side, width), min(max(width, _WIDEST), matrix.side // 4)
+    search, widest = _Search(space, matrix, wanted), min(_WIDEST, matrix.side // 4)
+    ritz = search.pairs_in(space.random(matrix.side, width))
     for _ in range(MOST_CYCLES):
-        ritz = search.ritz_pairs(block, width)
-        if wanted.which == "LM" and min(-search.lower, search.upper) > reach(ritz.values[count - 1]):
-            # No filter tells an eigenvalue from its negative. With its residual, a mixture of the two does.
-            ritz = search.ritz_pairs(space.xp.concatenate([ritz.vectors, ritz.misses], axis=1), width)
         limits = wanted.tolerance * abs(ritz.values[:count]) + wanted.floor + ritz.asymmetry
         # A loose tolerance can be met by random vectors, which have next to nothing of a lone large eigenvalue.
         limits = limits if search.degree else np.minimum(limits, wanted.floor + ritz.asymmetry)
         if ((ritz.residuals[:count] <= limits) & ritz.is_orthonormal[:count]).all():
             return ritz.values[:count] * search.norm, ritz.vectors[:, :count]
         block = search.improved(ritz, limits)
-        if search.degree == _MOST_DEGREE and 2 * width <= widest:  # perhaps a cluster is wider than the block
-            block, width = space.xp.concatenate([block, space.random(matrix.side, width)], axis=1), 2 * width
-            search.degree = 1
+        if search.degree == _MOST_DEGREE and 2 * block.shape[1] <= widest:  # perhaps a cluster is wider than the block
+            block, search.degree = space.xp.concatenate([block, space.random(*block.shape)], axis=1), 1
+        ritz = search.after(ritz, block)
     raise RuntimeError(
         f"the iteration did not converge in {MOST_CYCLES} cycles; a residual is still "
         f"{(ritz.residuals[:count] / limits).max():.3g} times its limit"
@@ -98,29 +97,30 @@ def _from_all_pairs(space: Space, matrix: Hermitian, wanted: Wanted) -> tuple[An
     square = matrix.times(space.xp.eye(matrix.side, dtype=space.dtype))
     norm = float(abs(square).max()) or 1
     values, vectors = space.xp.linalg.eigh(_symmetric_part(square, norm)[0])
-    values = on_host(values)
+    values = space.get(values)
     order = np.argsort(-REACHES[wanted.which](values), kind="stable")[: wanted.count]
     return values[order] * norm, vectors[:, space.xp.asarray(order)]
 
 
 def _bounds(space: Space, matrix: Hermitian) -> tuple[float, float]:
     """From a few steps of Lanczos. They may be too tight, which the Ritz values then show."""
-    xp, vector = space.xp, space.random(matrix.side, 1)
-    vector /= xp.linalg.norm(vector)
-    image, last, beta, terms = matrix.times(vector), vector, 0, []
-    scale = float(abs(image).max()) or 1
+    context, vector = space.context, space.random(matrix.side, 1)
+    image, last = space.xp.ascontiguousarray(matrix.times(vector)), vector
+    lengths, alphas = [np.inf, column_norms(context, vector)[0]], []
+    scale = column_norms(context, image)[0] / lengths[-1] or 1
     for step in range(_LANCZOS_STEPS):
-        image = (matrix.times(vector) if step else image) / scale - beta * last
-        image -= (alpha := xp.vdot(vector, image).real) * vector
-        terms += [alpha, beta := xp.sqrt(xp.vdot(image, image).real)]
-        last, vector = vector, image / beta
-    alphas, betas = on_host(xp.stack(terms)).reshape(-1, 2).T
-    steps = 1 + np.argmax([*(betas[:-1] < 1e-8), True])  # what follows an invariant subspace is noise
-    if not np.isfinite([alphas[:steps], betas[:steps]]).all():
+        image = space.xp.ascontiguousarray(matrix.times(vector)) if step else image
+        alphas.append(column_dots(context, vector, image)[0] / lengths[-1] ** 2 / scale)
+        weights = np.array([[1 / scale], [-alphas[-1]], [-(lengths[-1] ** 2) / lengths[-2]]]) / lengths[-1]
+        last, vector = vector, blend(context, [image, vector, last], weights, image)
+        lengths.append(np.sqrt(column_dots(context, vector, vector)[0]))
+        if not lengths[-1] > _INVARIANT:
+            break
+    if not np.isfinite([*alphas, lengths[-1]]).all():
         raise FloatingPointError
-    values, vectors = scipy.linalg.eigh_tridiagonal(alphas[:steps], betas[: steps - 1])
-    gaps = np.diff(values)[[0, -1]] if steps > 1 else 0
-    margins = np.minimum(betas[steps - 1] * abs(vectors[-1, [0, -1]]), gaps / 2)
+    values, vectors = scipy.linalg.eigh_tridiagonal(alphas, lengths[2:-1])
+    gaps = np.diff(values)[[0, -1]] if len(values) > 1 else 0
+    margins = np.minimum(lengths[-1] * abs(vectors[-1, [0, -1]]), gaps / 2)
     return (values[0] - margins[0]) * scale, (values[-1] + margins[-1]) * scale
 
 
@@ -134,11 +134,31 @@ class _Search:
         self.lower, self.upper = lower / self.norm, upper / self.norm
         self.in_single = matrix.in_single and matrix.in_single(self.norm)
         self.degree = 0  # the highest so far
+        self.widest_gap, self.least_excess, self.failures = np.inf, np.inf, 0
 
-    def ritz_pairs(self, block: Any, width: int) -> _Ritz:
+    def pairs_in(self, block: Any) -> _Ritz:
+        ritz = self._ritz_pairs(block, width := block.shape[1])
+        if self.wanted.which == "LM" and min(-self.lower, self.upper) > abs(ritz.values[self.wanted.count - 1]):
+            # No filter tells an eigenvalue from its negative. With its residual, a mixture of the two does.
+            return self._ritz_pairs(self.space.xp.concatenate([ritz.vectors, ritz.misses], axis=1), width)
+        return ritz
+
+    def after(self, last: _Ritz, block: Any) -> _Ritz:
+        """The pairs in a filtered block; or the `last` ones, if an eigenvalue beyond the bounds has swamped it."""
+        bounds, count = (self.lower, self.upper), self.wanted.count
+        try:
+            ritz = self.pairs_in(block)
+        except FloatingPointError:
+            margin = 5 * _BOUND_MARGIN * (self.upper - self.lower)
+            self.lower, self.upper = self.lower - margin, self.upper + margin
+            return last
+        has_fallen = (self.reach(ritz.values[:count]) < self.reach(last.values[:count]) - self.wanted.floor).any()
+        return last if has_fallen and bounds != (self.lower, self.upper) else ritz
+
+    def _ritz_pairs(self, block: Any, width: int) -> _Ritz:
         space = self.space
         while True:
-            gram = on_host(block.conj().T @ block)
+            gram = space.get(block.conj().T @ block)
             if not np.isfinite(gram).all():
                 raise FloatingPointError
             units = 1 / np.sqrt(np.where(gram.diagonal().real > 0, gram.diagonal().real, 1))
@@ -146,14 +166,14 @@ class _Search:
                 break
             block = orthonormal(space, block * space.put(units))[0]
         image = self.matrix.times(block)
-        projected, asymmetry = _symmetric_part(on_host(block.conj().T @ image) * np.outer(units, units), self.norm)
+        projected, asymmetry = _symmetric_part(space.get(block.conj().T @ image) * np.outer(units, units), self.norm)
         values, rotation = np.linalg.eigh(whitening @ projected @ whitening.conj().T)
         self._widen(values)
         order = np.argsort(-self.reach(values), kind="stable")[:width]
         values, weights = values[order], whitening.conj().T @ rotation[:, order]
         rotation = space.put(units[:, None] * weights)
         vectors, misses = block @ rotation, image @ rotation
-        blend(space.context, [misses, vectors], space.xp.asarray([np.full(width, 1 / self.norm), -values]), misses)
+        blend(space.context, [misses, vectors], np.array([np.full(width, 1 / self.norm), -values]), misses)
         is_orthonormal = np.linalg.norm(weights, axis=0) < 30
         return _Ritz(values, vectors, misses, column_norms(space.context, misses), width * asymmetry, is_orthonormal)
 
@@ -169,33 +189,42 @@ class _Search:
         start = self._start(ritz, gap > _LEAST_SINGLE_GAP)
         # The block's last value is the usual cut. But in a cluster wider than the block, that is next to the wanted
         # ones, and their residuals lie far behind it.
-        direction, image = start.directions[:, slowest], start.image[:, slowest] / start.scale
         if self.wanted.which == "LM":
-            behind = float(self.space.xp.linalg.norm(image))
+            behind = column_norms(self.space.context, start.image)[slowest] / start.scale
         else:
-            behind = self.reach(float(self.space.xp.vdot(direction, image).real))
+            behind = self.reach(column_dots(self.space.context, start.directions, start.image)[slowest] / start.scale)
         cut = min(reaches[-1], reaches[slowest] - (reaches[slowest] - behind) / 16)
+        cut = reaches[slowest] - self._narrowed(reaches[slowest] - cut, (ritz.residuals[:count] / limits).max())
         low, high = max(self.lower, -cut), min(self.upper, cut)
         low, high = {"LA": (self.lower, cut), "SA": (-cut, self.upper), "LM": (low, high)}[self.wanted.which]
         least = max(self.wanted.floor - (high - low), 0) / 2
         polynomial, aside = self._fitted(Filter(low - least, high + least), ritz, limits, start.directions.dtype)
         self.degree = max(self.degree, polynomial.degree)
+        self.failures += polynomial.degree < _MOST_DEGREE  # until the next residuals show otherwise
         return filtered(self.space, polynomial, start, (ritz.values, ritz.vectors, ritz.residuals), aside)
+
+    def _narrowed(self, gap: float, excess: float) -> float:
+        """If several cycles gain little, what holds them up lies within the gap, and a stray vector hides it."""
+        if excess < self.least_excess / 2:
+            self.least_excess, self.failures = excess, 0
+        elif self.failures >= _PATIENCE:
+            self.widest_gap, self.failures = min(gap, self.widest_gap) / 16, 0
+        return min(gap, self.widest_gap)
 
     def _start(self, ritz: _Ritz, may_be_single: bool) -> Start:
         space, times, scale, dtype = self.space, self.matrix.times, self.norm, self.space.dtype
         if self.in_single and may_be_single:
             times, scale, dtype = self.in_single, 1, np.dtype("complex64" if dtype.kind == "c" else "float32")
-        units = space.xp.asarray([1 / np.maximum(ritz.residuals, 1e-100)])
+        units = 1 / np.maximum(ritz.residuals, 1e-100)[None]
         directions = blend(space.context, [ritz.misses], units, space.xp.empty(ritz.misses.shape, dtype))
-        return Start(times, scale, directions, times(directions))
+        return Start(times, scale, directions, times(directions), self.matrix.square)
 
     def _fitted(self, interval: Filter, ritz: _Ritz, limits: Any, dtype: DType) -> tuple[Filter, int]:
         """With the degree that would finish, if rounding allows it; and how many pairs to set aside for that."""
         count, (growth, least_error) = len(limits), _GROWTH[np.finfo(dtype).bits // 8]
         values, residuals = ritz.values[:count], ritz.residuals[:count]
         needed = np.max(np.arccosh(np.maximum(2 * residuals / limits, 1)) / (interval.rate_at(values) + 1e-9))
-        # A bound that is too tight must show before it can overflow.
+        # The cut moves quickly at first, and a bound may be too tight.
         needed = min(math.ceil(needed), max(3 * self.degree, 8), _MOST_DEGREE)
         leads = self.reach(values) - self.reach(ritz.values[-1])
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsegpu.linalg.columns import column_norms, on_host
+from sparsegpu.linalg.columns import column_norms
 from sparsegpu.linalg.products import Products
 from sparsegpu.linalg.spectra.blocks import Space, orthonormal
 from sparsegpu.linalg.spectra.lanczos import dominant_space
@@ -76,7 +76,7 @@ def _by_gram(products: Products, space: Space, k: int) -> Triplets | None:
         gram -= means[:, None] + means - means.mean()
     rounding = _GRAM_ROUNDING * trace
     upper = min(norm, float(space.xp.linalg.norm(gram))) + rounding
-    problem = Hermitian(len(gram), gram.__matmul__, bounds=(-rounding, upper))
+    problem = Hermitian(len(gram), gram.__matmul__, bounds=(-rounding, upper), square=gram)
     squares, short = extreme_pairs(space, problem, Wanted(k, "LA", tolerance / 4, rounding / upper))
     if squares[-1] * tolerance / 4 < 2 * rounding:
         return _checked(products, space, short)
@@ -97,12 +97,12 @@ def _checked(products: Products, space: Space, short: Any) -> Triplets | None:
     out, back = (products.forward, products.adjoint)[:: 1 if _is_tall(products) else -1]
     image = out(short)
     long = orthonormal(space, image)[0]
-    left, s, right = np.linalg.svd(on_host(long.conj().T @ image))
+    left, s, right = np.linalg.svd(space.get(long.conj().T @ image))
     long, short = long @ space.put(left), short @ space.put(right.conj().T)
 
     size, wide = s[0], dtypes.precise(space.dtype)
     if products.center:
-        size += np.sqrt(products.matrix.shape[0]) * np.linalg.norm(on_host(products.column_means(space.dtype)))
+        size += np.sqrt(products.matrix.shape[0]) * np.linalg.norm(space.get(products.column_means(space.dtype)))
     misses = column_norms(space.context, (back(long) - short * space.put(s)).astype(wide))
     allowed = _tolerance(products) * s + size * (_FLOOR if space.dtype == wide else -np.finfo(space.dtype).eps)
     return (long, s, short) if (misses <= allowed).all() else None

@@ -75,6 +75,8 @@ __global__ void __launch_bounds__(kBlock) iterate(const __grid_constant__ Iterat
   constexpr int kInFlight = 4;
   const int64 column = int64(blockIdx.x) * a.lanes + threadIdx.x % a.lanes;
   const int members = kBlock / a.lanes, member = threadIdx.x / a.lanes;
+  wait_for_last_kernel();
+  let_next_kernel_start();
   const Progress own = column < a.columns ? a.progress[column] : Progress{kEnded};
   const bool has_work = own.status == kRunning || (kStage == kDirection && own.alpha);
   const T alpha = convert<T>(own.alpha), beta = convert<T>(own.beta);

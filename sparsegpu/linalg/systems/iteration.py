@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from sparsegpu.linalg.columns import on_device, on_host
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
-from sparsegpu.runtime.devices import CPU, Device
+from sparsegpu.runtime.devices import CPU
 from sparsegpu.runtime.jit.kernels import BLOCK, WARP, Launch, compile_ahead, kernel_template, power_of_two
 
 ITERATE = kernel_template(__file__, "iterate")
@@ -26,19 +27,22 @@ class Stage(enum.IntEnum):
 class Iteration:
     """It starts from x = 0, so `r` is the right-hand side. Each column has its own scalars, and ends by itself."""
 
-    def __init__(self, device: Device, r: Any, scales: Any, has_z: bool, goals: Any, most_iterations: int) -> None:
+    def __init__(
+        self, context: LaunchContext, r: Any, scales: Any, has_z: bool, goals: Any, most_iterations: int
+    ) -> None:
         """`goals` are norms of the residual, on the host. `scales` are a diagonal preconditioner, or None."""
+        self._context, device = context, context.device
         self.device, self.r, self.scales, self.most_iterations = device, r, scales, most_iterations
         self.x, self.p, self.q = (device.xp.zeros_like(r) for _ in range(3))
         self.z = device.xp.zeros_like(r) if has_z else None
         progress = np.zeros(len(goals), PROGRESS)
         progress["goal"] = goals**2
-        self.scalars = device.xp.asarray(progress.view("f8"))
+        self.scalars = on_device(context, progress.view("f8"), dtypes.FLOAT64)
         self.launches = {} if device is CPU else self._plan()
 
     def progress(self) -> Any:
         """Of each column, on the host. It waits for the work so far."""
-        return (self.scalars if self.device is CPU else self.scalars.get()).view(PROGRESS)
+        return (self.scalars if self.device is CPU else on_host(self._context, self.scalars)).view(PROGRESS)
 
     def _plan(self) -> dict[Stage, Launch]:
         (rows, columns), xp = self.r.shape, self.device.xp
@@ -51,7 +55,9 @@ class Iteration:
         stages = [stage for stage in Stage if stage is not Stage.PRECONDITIONED or self.z is not None]
         instances = {stage: ITERATE(int(stage), self.r.dtype, dtypes.real(self.r.dtype)) for stage in stages}
         compile_ahead(self.device, *instances.values())
-        return {stage: Launch(instance, (groups, parts, 1), **fields) for stage, instance in instances.items()}
+        return {
+            stage: Launch(instance, (groups, parts, 1), early=True, **fields) for stage, instance in instances.items()
+        }
 
 
 def _advance_on_cpu(_: LaunchContext, it: Iteration, stage: Stage) -> None:

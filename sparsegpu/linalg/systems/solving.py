@@ -4,6 +4,7 @@ The residual that the iteration updates drifts from the true one, and in single 
 run solves for a correction. Its right-hand side is the true residual, found in double precision and scaled to about 1.
 """
 
+import math
 import numbers
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 
 from sparsegpu.dense import call
 from sparsegpu.dense.elementwise.copy import copy, start_copy
-from sparsegpu.linalg.columns import column_norms
+from sparsegpu.linalg.columns import column_norms, on_device
 from sparsegpu.linalg.systems.iteration import BROKEN_DOWN, RUNNING, Iteration, Stage, advance
 from sparsegpu.matrix.csr import CSRArray
 from sparsegpu.matrix.protocol import Matrix
@@ -25,7 +26,8 @@ from sparsegpu.runtime.context import LaunchContext, context_for
 from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.repeating import repeat_until
 
-_RUN_ELEMENTS, _LONGEST_RUN = 1 << 27, 24  # between two looks, which cost as much as some two million elements
+# In the time of an entry: an iteration's launches, and a look at the residual times twice the usual iterations.
+_LAUNCHES, _LOOKS = 2.5e6, 4e9
 _MARGIN = 0.9  # of the tolerance, for the drift; without it, a run that just misses is followed by another
 _LEAST_GAIN = 0.9  # a run that leaves more of the true residual has met rounding
 
@@ -126,11 +128,11 @@ def _refined(
         residual, norms = miss()
     done, is_broken, goes_on = 0, ~np.isfinite(norms), np.isfinite(norms)
     while (goes_on := goes_on & (norms > goals)).any() and done < most:
-        scales = np.where(goes_on, norms, 1)
+        factors = on_device(context, scales := np.where(goes_on, norms, 1), np.float64)
         shares = np.where(goes_on, np.maximum(_MARGIN * goals / scales, np.finfo(system.dtype).eps), np.inf)
-        right = converted(xp.where(xp.asarray(goes_on), residual / xp.asarray(scales), 0), system.dtype)
+        right = converted(xp.where(on_device(context, goes_on, bool), residual / factors, 0), system.dtype)
         correction, progress = _run(context, system, right, shares, most - done)
-        x = converted(converted(x, b.dtype) + converted(correction, b.dtype) * xp.asarray(scales), system.dtype)
+        x = converted(converted(x, b.dtype) + converted(correction, b.dtype) * factors, system.dtype)
         last, (residual, norms) = norms, miss()
         done += int(progress["iterations"].max())
         is_broken |= (progress["status"] == BROKEN_DOWN) | ~np.isfinite(norms)
@@ -142,7 +144,7 @@ def _refined(
 def _run(context: LaunchContext, system: _System, right: Any, goals: Any, most: int) -> tuple[Any, Any]:
     """The solution from zero, and each column's progress."""
     A, M = system.matrix, system.preconditioner
-    it = Iteration(context.device, right, system.scales, M is not None, goals, most)
+    it = Iteration(context, right, system.scales, M is not None, goals, most)
 
     def choose_direction(step: LaunchContext) -> None:
         advance(step, it, Stage.RESIDUAL)
@@ -157,7 +159,7 @@ def _run(context: LaunchContext, system: _System, right: Any, goals: Any, most: 
         choose_direction(step)
 
     choose_direction(context)
-    run = max(1, min(_RUN_ELEMENTS // (A.nnz + 8 * right.size), _LONGEST_RUN))
+    run = math.sqrt(_LOOKS / (_LAUNCHES + A.nnz + 8 * right.size))  # as much is lost to looks as to overshooting
     repeat_until(lambda: RUNNING not in it.progress()["status"], context.device, iterate, run)
     return it.x, it.progress()
 

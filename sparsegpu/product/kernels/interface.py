@@ -35,7 +35,7 @@ class Problem:
     width: int
     hardware: Hardware
     transposed: bool = False  # whether the product is with the pattern's transpose
-    reduce: str = "sum"  # or "max" or "min"; or "gradient", for that of either
+    reduce: str = "sum"  # or "max" or "min"; "gradient", for that of either; or "update", a sum with a beta of 1
     algorithm: str = "auto"
     winner_type: DType | None = None  # see gather/reductions.py
     is_tuned: bool = False

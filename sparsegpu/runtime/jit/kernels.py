@@ -110,6 +110,11 @@ class Launch:
             places = [at // 8 for at in kernel.arguments.pointers if words[at // 8]]
             context.submit(self._step(kernel, arguments, places), *[words[place] for place in places])
 
+    def converted(self, device: Device, **fields: Any) -> dict[str, Any]:
+        """As numbers and bytes, which are quick to give to each kernel that takes the same struct."""
+        record = _load(self.instance, device).arguments
+        return {name: it for name, it in zip(record.words, record.converted(fields), strict=True) if it is not ...}
+
     def as_step(self, device: Device, names: tuple[str, ...], /, **fields: Any) -> Step:
         """For the quickest launches. The step takes the fields `names`, which are pointers and 64-bit counts."""
         kernel = self._kernel_on(device)
@@ -144,8 +149,10 @@ class Launch:
     def _kernel_on(self, device: Device) -> _Kernel:
         kernel = _load(self.instance, device)
         if self._shared > _DEFAULT_SHARED_BYTES:
+            of_static = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+            static = checked(cuda.cuFuncGetAttribute(of_static, kernel.function))
             attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(cuda.cuFuncSetAttribute(kernel.function, attribute, device.hardware.shared_bytes))
+            checked(cuda.cuFuncSetAttribute(kernel.function, attribute, device.hardware.shared_bytes - static))
         return kernel
 
     def _load(self, device: Device) -> tuple[_Kernel, list[Any]]:

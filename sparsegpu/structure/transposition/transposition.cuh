@@ -7,13 +7,21 @@ template <class Index, class Offset>
 struct StartArguments {
   const Index* sorted;
   Offset* starts;
-  int64 nnz, columns;
+  int64 nnz, columns, each;
 };
 
+// A thread owns `each` adjacent columns. It finds the first by bisection, and gallops on to the others.
 template <class Index, class Offset>
 __global__ void find_starts(const __grid_constant__ StartArguments<Index, Offset> a) {
-  for (int64 column = grid_thread(); column <= a.columns; column += grid_stride()) {
-    a.starts[column] = row_holding<int>(column - 1, a.sorted, -1, a.nnz - 1) + 1;
+  for (int64 first = grid_thread() * a.each; first <= a.columns; first += grid_stride() * a.each) {
+    int last = row_holding<int>(first - 1, a.sorted, -1, a.nnz - 1);  // of the entries before the column
+    a.starts[first] = last + 1;
+    for (int64 column = first + 1; column < first + a.each && column <= a.columns; ++column) {
+      int64 step = 1;
+      for (; last + step < a.nnz && a.sorted[last + step] < column; step *= 2) last += step;
+      last = row_holding<int>(column - 1, a.sorted, last, min(last + step, a.nnz) - 1);
+      a.starts[column] = last + 1;
+    }
   }
 }
 

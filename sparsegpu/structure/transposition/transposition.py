@@ -15,10 +15,11 @@ from sparsegpu.runtime.jit.kernels import BLOCK, Launch, compile_ahead, grid_for
 from sparsegpu.runtime.lifetimes import Resource
 from sparsegpu.structure.pattern import Pattern, index_type
 from sparsegpu.structure.transposition.column_sort import ColumnSort, Rows
-from sparsegpu.structure.validation import validated_pattern
+from sparsegpu.structure.validation import measure, validated_pattern
 
 CHUNK = 1 << 23  # entries sorted at once, which bounds the workspace at about 200 MB
 _STEPS = 3
+_MOST_COLUMNS_EACH = 8  # for a thread, which then writes one sector of starts
 TAKE, FIND_STARTS, COUNT_COLUMNS, PLACE_ENTRIES = (
     kernel_template(__file__, name) for name in ("take", "find_starts", "count_columns", "place_entries")
 )
@@ -75,7 +76,7 @@ def _lasting(shape: Shape, dtype: DType) -> View:
 def transposed_once(context: LaunchContext, pattern: Pattern, values: View) -> tuple[Pattern, Any]:
     """The transposed pattern and contiguous values, for one use. It is quick, but its workspace is not bounded."""
     indices, indptr, loads = _transposed(context, pattern, values)
-    return validated_pattern(pattern.shape[::-1], indices, indptr, pattern.device), loads
+    return Pattern(pattern.shape[::-1], indices, indptr, measure(context, indptr), pattern.device), loads
 
 
 def _types(pattern: Pattern) -> tuple[DType, DType]:
@@ -114,7 +115,8 @@ def sorted_by_column(
     """What `_transposed` gives, in one sort and with no wait, in arrays that `empty` makes."""
     columns, nnz, (index, offset) = pattern.shape[1], pattern.nnz, _types(pattern)
     indices, indptr = empty((nnz,), index), empty((columns + 1,), offset)
-    find = Launch(FIND_STARTS(pattern.indices.dtype, offset), grid_for(columns + 1))
+    each = min(columns // context.device.hardware.threads + 1, _MOST_COLUMNS_EACH)
+    find = Launch(FIND_STARTS(pattern.indices.dtype, offset), grid_for(columns + 1, each * BLOCK), each=each)
     compile_ahead(context.device, find.instance)
     loads, in_order = empty((nnz,), (values or pattern.indptr).dtype), context.allocate(pattern.indices.nbytes)
     if nnz:

@@ -9,7 +9,7 @@ template <class Types>
 struct Summed : Types {
   using Total = typename Types::Sum;
   static constexpr bool kTakesPadding = true;  // whether a term of zero may stand for no entry
-  static constexpr bool kRepairs = false;
+  static constexpr bool kRepairs = false, kUpdates = false;
 
   template <class Arguments>
   __device__ static Total total_of(const Arguments&, Total term, int64, int64, int64) {
@@ -26,6 +26,12 @@ struct Summed : Types {
 template <class Types>
 struct Repaired : Summed<Types> {
   static constexpr bool kRepairs = true;
+};
+
+// For a beta of 1 and a matrix with many empty rows, whose results are neither read nor written.
+template <class Types>
+struct Updated : Summed<Types> {
+  static constexpr bool kUpdates = true;
 };
 
 // The least or the greatest number of a real type.

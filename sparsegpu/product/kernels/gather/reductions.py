@@ -13,7 +13,7 @@ from sparsegpu.runtime.jit.kernels import template
 
 
 class Reduction(NamedTuple):
-    name: str = "sum"  # or "max", "min", "gradient" or "repair"
+    name: str = "sum"  # or "max", "min", "gradient", "repair" or "update"
     winner_type: DType | None = None
 
     def total_bytes(self, types: ProductTypes) -> int:
@@ -28,7 +28,7 @@ class Reduction(NamedTuple):
             return template("Extreme", types, self.name == "max", winner)
         if self.name == "gradient":
             return template("ExtremeGradient", types, self.winner_type)
-        return template("Summed" if self.name == "sum" else "Repaired", types)
+        return template({"sum": "Summed", "repair": "Repaired", "update": "Updated"}[self.name], types)
 
 
-SUM, REPAIR = Reduction(), Reduction("repair")
+SUM, REPAIR, UPDATE = Reduction(), Reduction("repair"), Reduction("update")

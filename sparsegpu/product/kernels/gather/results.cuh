@@ -70,6 +70,7 @@ __device__ bool needs_repair(const GatherArguments& a, bool has_row, int64 row) 
 
 template <class Types, class Shape>
 __device__ void store(const GatherArguments& a, const Sums<Types, Shape>& sums, int64 team_row, bool is_empty) {
+  if (Types::kUpdates && is_empty && a.scalars.reads_out) return;  // a temporary is not read, and must be written
 #pragma unroll
   for (int j = 0; j < Shape::kParts; ++j) {
     const auto column = first_column<Types, Shape>() + j % Shape::kLoads * Shape::kLoadColumns;

@@ -7,7 +7,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from sparsegpu.product.kernels.gather.reductions import REPAIR, SUM, Reduction
+from sparsegpu.product.kernels.gather.reductions import REPAIR, SUM, UPDATE, Reduction
 from sparsegpu.product.kernels.product_types import FEWEST_STEPS, LINE, SECTOR
 from sparsegpu.runtime.arrays import Layout
 from sparsegpu.runtime.devices import Hardware
@@ -90,7 +90,7 @@ def choose_shape(problem: GatherProblem) -> GatherShape:
     lanes, loads = min(lanes, in_row), min(loads, max(1, in_row // lanes))
     widens = problem.operand_bytes < problem.sum_bytes
     depth = 2 if loads > 1 and (widens or lengths.mean < SHORT_ROW or loads * variant.rows > 2) else 4
-    is_plain = variant.rows == 1 and variant.reduction in (SUM, REPAIR) and not problem.strided
+    is_plain = variant.rows == 1 and variant.reduction in (SUM, REPAIR, UPDATE) and not problem.strided
     if is_plain and (lanes, loads) == (LINE, 1) and lengths.mean >= LONG_ROW and not widens:
         depth = 8
     ahead = problem.sum_bytes <= 4 if lanes == 1 else is_plain and loads > 1 and lengths.mean >= SHORT_ROW

@@ -10,7 +10,6 @@ from sparsegpu.structure.storage import Storage
 
 LEAST_DENSITY, LEAST_TERMS = 0.1, 1 << 26  # below either, adding up the pairs of entries is about as quick
 BAND_BYTES = 256 << 20
-PANEL = 512  # columns; narrower panels come nearer to one triangle, but cuBLAS is slower on them
 
 
 def suits(storage: Storage) -> bool:
@@ -27,6 +26,4 @@ def fill_gram(context: LaunchContext, entries: Entries, gram: View) -> None:
     for first in range(0, rows, room.shape[0]):
         band = room.sliced(slice(0, min(room.shape[0], rows - first)))
         fill(context, entries[0], view_of(entries[1]), band, (first, 0))
-        for low in range(0, side, PANEL):
-            panel, right = slice(low, min(low + PANEL, side)), band.columns(low, side - low)
-            blas.gemm(context, band.T.sliced(panel), right, gram.sliced(panel).columns(low, side), 1, int(first > 0))
+        blas.add_gram(context, band.columns(0, side), gram, int(first > 0))
