@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from sparsegpu.structure.validation import check_indptr
 
 BAND_BYTES = 32 << 20  # read at a time; malloc reuses blocks up to this size, so that their pages don't fault again
 _MOST_BYTES = 1 << 30  # of a band that is made taller to hold whole chunks
+_GZIP = 1  # H5Z_FILTER_DEFLATE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Slab:
     rows: range
     row_shape: tuple[int, ...] = ()
     chunk_height: int = 1  # the rows that are unpacked together
+    is_deflated: bool = False  # whether it is a vector in HDF5, all of whose chunks are plain gzip
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -46,7 +49,10 @@ class Slab:
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         with reading(self.name):
             check_open(self.array)
-            found = self.array[self.rows.start : self.rows.stop] if self.size else np.empty(self.shape, self.dtype)
+            if not self.size:
+                found = np.empty(self.shape, self.dtype)
+            else:
+                found = self._inflated() if self.is_deflated else self.array[self.rows.start : self.rows.stop]
             if self.dtype.kind in "iu":
                 found = checked_integers(found, "indices")
             return np.asarray(found, dtype or self.dtype, order="C")
@@ -72,6 +78,15 @@ class Slab:
         height, first = max(BAND_BYTES // self._row_bytes, 1), self.rows.start
         height = min(max(height - height % self.chunk_height, self.chunk_height), _MOST_BYTES // self._row_bytes) or 1
         return (slice(max(at, 0), at + height) for at in range(-(first % height), len(self), height))
+
+    def _inflated(self) -> Any:
+        """h5py unpacks under a lock, and zlib in any number of threads at once."""
+        rows, height, chunks = self.rows, self.chunk_height, []
+        for first in range(rows.start - rows.start % height, rows.stop, height):
+            is_raw, stored = self.array.id.read_direct_chunk((first,))
+            chunk = np.frombuffer(stored if is_raw else zlib.decompress(stored), self.array.dtype, height)
+            chunks.append(chunk[max(rows.start - first, 0) : rows.stop - first])
+        return np.concatenate(chunks)
 
     @property
     def _row_bytes(self) -> int:
@@ -136,13 +151,16 @@ def check_open(node: Any) -> None:
 
 
 def _slab(array: Any, name: str, is_index: bool = False) -> Slab:
+    filters, height = [], max((array.chunks or [1])[0], 1)
     if hasattr(array, "id"):  # HDF5's other compressions are plugins, which register as they are imported
-        filters, known = array.id.get_create_plist(), required("h5py", name).h5z.filter_avail
-        if not all(known(filters.get_filter(at)[0]) for at in range(filters.get_nfilters())):
+        settings = array.id.get_create_plist()
+        filters = [settings.get_filter(at)[0] for at in range(settings.get_nfilters())]
+        if not all(map(required("h5py", name).h5z.filter_avail, filters)):
             required("hdf5plugin", name, "hdf5plugin, for the compression that it has")
     dtype = dtypes.supported(np.dtype(array.dtype).name, array.name)
     dtype = INT64 if is_index and dtype.kind not in "iu" else dtype
-    return Slab(array, name, dtype, range(array.shape[0]), array.shape[1:], max((array.chunks or [1])[0], 1))
+    is_deflated = filters == [_GZIP] and array.ndim == 1 and array.id.get_num_chunks() * height >= len(array)
+    return Slab(array, name, dtype, range(array.shape[0]), array.shape[1:], height, is_deflated)
 
 
 def _read_on_cpu(_: LaunchContext, slab: Slab, dtype: DType, bar: Any) -> Any:

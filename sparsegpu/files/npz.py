@@ -29,7 +29,7 @@ def read(name: str) -> Parsed:
             raise ValueError(f"it is not a zip archive: {cause}")
         file.seek(0)
         with np.load(file, allow_pickle=False) as archive:
-            return _parsed(archive)
+            return _parsed(archive, name)
 
 
 def write(file: Any, data: Any, indices: Any, indptr: Any, shape: tuple[int, int]) -> None:
@@ -40,14 +40,14 @@ def write(file: Any, data: Any, indices: Any, indptr: Any, shape: tuple[int, int
     )
 
 
-def _parsed(archive: Any) -> Parsed:
+def _parsed(archive: Any, name: str) -> Parsed:
     _check_keys(archive, "format", "shape", "data")
     form = str(archive["format"].astype(str).item())
     if form not in _STRUCTURES:
         raise ValueError(f"its format is {form!r}, but must be {' or '.join(_STRUCTURES)}")
     keys = ("coords",) if form == "coo" and "coords" in archive else _STRUCTURES[form]
     _check_keys(archive, *keys)
-    values = _in_background(archive, "data")
+    values = _in_background(name, "data")
     extents, *structure = (checked_integers(archive[key], key) for key in ("shape", *keys))
     shape, data = checked_shape(extents.tolist()), values.result()
     if _TYPE_KEY in archive:
@@ -59,13 +59,17 @@ def _parsed(archive: Any) -> Parsed:
     return Parsed(_by_scipy(form, data, structure, shape), shape)
 
 
-def _in_background(archive: Any, key: str) -> Future[Any]:
-    """Unpacking is most of the time, and two members can be unpacked at once."""
+def _in_background(name: str, key: str) -> Future[Any]:
+    """Unpacking is most of the time, and two members can be unpacked at once.
+
+    The file is opened again, since threads that share a `ZipFile` spoil each other's seeks in Python 3.12.
+    """
     future: Future[Any] = Future()
 
     def unpack() -> None:
         try:
-            future.set_result(archive[key])
+            with np.load(name, allow_pickle=False) as archive:
+                future.set_result(archive[key])
         except Exception as error:
             future.set_exception(error)
 

@@ -15,6 +15,11 @@ from sparsegpu.matrix.methods.statistics import checked_axis, converted, lines_o
 from sparsegpu.runtime import dtypes
 
 
+def _magnitudes(x: CSRArray) -> Any:
+    """Those of integers are floats, since the least one's would wrap."""
+    return abs(x.astype(dtypes.inexact(x.dtype), copy=False))
+
+
 def _root_of_sum(x: CSRArray, power: float, axis: int | None) -> Any:
     """Of the magnitudes' powers, in double precision."""
     powers = x if power == 2 else abs(x.astype(dtypes.precise(x.dtype), copy=False)).power(power)
@@ -28,9 +33,9 @@ def vector_norms(x: CSRArray, order: Any, axis: int) -> Any:
     if order is not None and not isinstance(order, numbers.Real):
         raise ValueError(f"ord must be a number for the norms along an axis, not {order!r}")
     if order in (math.inf, -math.inf):
-        return (abs(x).max(axis) if order == math.inf else abs(x).min(axis)).toarray()
+        return (_magnitudes(x).max(axis) if order == math.inf else _magnitudes(x).min(axis)).toarray()
     if order in (0, 1):
-        return abs(x).sum(axis) if order else x.count_nonzero(axis)
+        return _magnitudes(x).sum(axis) if order else x.count_nonzero(axis)
     return _root_of_sum(x, 2 if order is None else float(order), axis)
 
 
@@ -41,7 +46,7 @@ def matrix_norm(x: CSRArray, order: Any, row_axis: Any) -> Any:
     if order not in (1, -1, math.inf, -math.inf):
         error = UnsupportedError if order == -2 else ValueError
         raise error(f"ord must be 'fro', 1, -1, 2, inf or -inf for the norm of a sparse matrix, not {order!r}")
-    totals = abs(x).sum(checked_axis(row_axis if abs(order) == 1 else row_axis % 2 - 1))
+    totals = _magnitudes(x).sum(checked_axis(row_axis if abs(order) == 1 else row_axis % 2 - 1))
     if not len(totals):
         raise ValueError(f"a matrix of the shape {x.shape} has no sums to compare for the norm {order}")
     with x._storage.working() as context:

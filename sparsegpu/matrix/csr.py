@@ -186,6 +186,10 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
         """Free the plans and the cached transpose. Products rebuild what they need, without tuning again."""
         self._storage.clear_cache()
 
+    @property
+    def mT(self) -> "CSRArray":
+        return self.T
+
     def transpose(self, axes: Any = None, copy: bool = False) -> "CSRArray":
         """`A.T`, or a copy of it."""
         if axes is not None and (not hasattr(axes, "__len__") or tuple(axes) != (1, 0)):

@@ -106,10 +106,12 @@ def _matrices(given: Iterable[Any], name: str) -> list[Sparse]:
     """A dense vector or a number is one row."""
 
     def in_two_dimensions(item: Any) -> Any:
+        if isinstance(item, CSRArray):
+            return item
         if isinstance(item := readable(item), numbers.Number | list | tuple):
             return np.array(item, ndmin=2)
-        is_flat = not isinstance(item, CSRArray) and getattr(item, "ndim", 2) < 2
-        if not is_flat and not isinstance(item, CSRArray) and not is_sparse(item):
+        is_flat = getattr(item, "ndim", 2) < 2
+        if not is_flat and not is_sparse(item):
             as_view(item, name)
         return item.reshape((1, -1)) if is_flat else item
 

@@ -20,11 +20,13 @@ def repeat_until(
     Once all that the work queues can be recorded, it is done about `run` times between two looks, so it must be
     harmless to do it too often.
     """
-    while not is_done():
+    while True:
         with open_context(device) as context:
             context.steps = []
             work(context)
-            if context.steps and not is_done():
+            if is_done():
+                return
+            if context.steps:
                 with _graph_of(context.steps * (count := min(math.ceil(run), _IN_A_GRAPH))) as graph:
                     while True:
                         for _ in range(math.ceil(run / count)):

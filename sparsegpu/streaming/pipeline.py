@@ -4,6 +4,7 @@ import collections
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,12 +116,19 @@ def run_pipeline(
             slot, arrays, moves = arriving.popleft()
             finish(moves)
             part: Any = view_of(arrays.pop()) if on_host else tall and tall.sliced(band.rows)
+            is_free = Future[None]()
             with LaunchContext(context.device) as step:  # its workspace is free for the next block
-                work(step, Block(matrix, band, arrays, context.device, part))
-                step.synchronize()
-            moves = copier.fetch(part, on_host.owner[band.rows]) if on_host and is_result else ()
-            if later:
-                load(later, slot, moves)
+                try:
+                    work(step, Block(matrix, band, arrays, context.device, part))
+                    if later and not (on_host and is_result):  # the copies are handed out while the GPU is busy
+                        load(later, slot, [is_free])
+                    step.synchronize()
+                finally:
+                    is_free.set_result(None)
+            if on_host and is_result:
+                moves = copier.fetch(part, on_host.owner[band.rows])
+                if later:
+                    load(later, slot, moves)
 
 
 def _offsets(forms: list[tuple[Shape, DType]]) -> list[int]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from files.layouts import import_anndata, put_matrix, untidy, write_h5ad
-from support import assert_holds, random_sparse, run_python
+from support import assert_holds, assert_same, random_sparse, run_python
 
 import sparsegpu as sg
 from sparsegpu.files import backed
@@ -252,3 +252,27 @@ def test_only_a_long_read_shows_progress(tmp_path):
     """
     done = run_python("-c", code, cwd=tmp_path, TQDM_DISABLE="", TQDM_MININTERVAL="0", TQDM_MINITERS="0")
     assert ["Reading" in part for part in done.stderr.split("|next|")] == [False, False, True, True, False]
+
+
+@pytest.mark.parametrize("dtype", ["bool", ">i2", "<f8"])
+@pytest.mark.parametrize("chunk", ["packed", "raw", "unwritten", "damaged"])
+def test_each_kind_of_gzip_chunk(device, dtype, chunk, tmp_path):
+    source = scipy.sparse.csr_array(random_sparse(23, 31, np.dtype(dtype).name))
+    source.data[7:14] *= chunk != "unwritten"
+    with h5py.File(path := tmp_path / "a.h5ad", "w") as file:
+        group = file.create_group("X")
+        group.attrs.update({"encoding-type": "csr_matrix", "shape": source.shape})
+        group.create_dataset("indices", data=source.indices, chunks=(11,), compression="gzip")
+        group["indptr"] = source.indptr
+        data = group.create_dataset("data", source.nnz, dtype, chunks=(7,), compression="gzip")
+        data[:7], data[14:] = source.data[:7], source.data[14:]
+        if chunk == "packed":
+            data[7:14] = source.data[7:14]
+        elif chunk != "unwritten":
+            data.id.write_direct_chunk((7,), source.data[7:14].astype(dtype).tobytes(), filter_mask=chunk == "raw")
+    if chunk == "damaged":
+        with pytest.raises(ValueError, match=r"can't read .*a\.h5ad"):
+            sg.load(path, device=device)
+    else:
+        assert_same(sg.load(path, device=device).toarray(), source.toarray())
+        assert_same(sg.StreamedCSR(path, 2000, device=device).getnnz(0), np.bincount(source.indices, minlength=31))

@@ -9,6 +9,7 @@ from support import assert_same, host, precise, put, random_dense
 
 import sparsegpu as sg
 from sparsegpu.linalg import cg
+from sparsegpu.linalg.systems import iteration
 
 
 def mesh(side=13, dtype="float64", shift=0.05):
@@ -36,9 +37,11 @@ def test_each_column_meets_the_tolerance(device, dtype, rtol, columns, M):
     assert_same(given, b)
 
 
+@pytest.mark.parametrize("short_row", [0, 8], ids=["by the gather", "fused"])
 @pytest.mark.parametrize("M", [None, "jacobi"])
 @pytest.mark.parametrize("maxiter", [1, 2, 7, 29])
-def test_it_takes_the_steps_that_scipy_does(device, maxiter, M):
+def test_it_takes_the_steps_that_scipy_does(device, maxiter, M, short_row, monkeypatch):
+    monkeypatch.setattr(iteration, "SHORT_ROW", short_row)
     source, b, x0 = mesh() + scipy.sparse.diags_array(np.arange(169) / 50), *random_dense((2, 169), "float64")
     inverse = M and scipy.sparse.diags_array(1 / source.diagonal())
     expected = scipy.sparse.linalg.cg(source, b, x0, rtol=1e-14, maxiter=maxiter, M=inverse)
@@ -46,6 +49,14 @@ def test_it_takes_the_steps_that_scipy_does(device, maxiter, M):
     assert info == expected[1] == maxiter and isinstance(x, np.ndarray)
     np.testing.assert_allclose(x, expected[0], 1e-9, 1e-12)
     assert_same(start, x0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_badly_conditioned_system_takes_no_longer_than_in_scipy(device, dtype):
+    source = scipy.sparse.diags_array(np.geomspace(1, 1e3 if dtype == "float32" else 1e6, 150).astype(dtype)).tocsr()
+    b, steps, rtol = random_dense(150, dtype), [], 1e-4 if dtype == "float32" else 1e-8
+    assert scipy.sparse.linalg.cg(source, b, rtol=rtol, maxiter=9999, callback=steps.append)[1] == 0
+    assert cg(sg.CSRArray(source, device=device), b, rtol=rtol, maxiter=int(1.1 * len(steps)))[1] == 0
 
 
 def test_a_tolerance_that_the_type_cannot_meet_is_reported(device):

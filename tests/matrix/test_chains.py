@@ -204,8 +204,9 @@ def norm(draws, shape):
     order = draws.one_of(None, 1, np.inf, -np.inf, -1 if axis is None else 3)
 
     def theirs(lib, A):
-        """Powers of integers do not wrap."""
-        return lib.linalg.norm(A.astype(float) if A.dtype in EXACT and order in (None, 3) else A, order, axis)
+        """The type is NumPy's, since SciPy's changes with its version."""
+        A = A.astype(float) if A.dtype in EXACT else A
+        return np.asarray(lib.linalg.norm(A, order, axis)).astype(A.data.real.dtype)
 
     return lambda lib, A: lib.linalg.norm(A, order, axis), theirs
 

@@ -34,7 +34,7 @@ from sparsegpu.graph.kernels import adjacency
 from sparsegpu.graph.kernels.aggregation import aggregation
 from sparsegpu.graph.kernels.attention import Problem, attention
 from sparsegpu.linalg.spectra import blocks
-from sparsegpu.linalg.systems.iteration import ITERATE
+from sparsegpu.linalg.systems.iteration import MEASURE_STEP, TAKE_STEP
 from sparsegpu.matrix.methods import selection
 from sparsegpu.product.kernels import padding, sampled
 from sparsegpu.product.kernels.direct import column_major, merge_path
@@ -155,7 +155,8 @@ def algebra_instances():
 
 def solver_instances():
     for dtype in FLOAT32, COMPLEX:
-        yield from (ITERATE(stage, dtype, dtypes.real(dtype)) for stage in range(4))
+        yield from (MEASURE_STEP(dtype, dtypes.real(dtype), HALF, INT32, INT64, fused) for fused in (False, True))
+        yield TAKE_STEP(dtype, dtypes.real(dtype))
         yield from (blocks.DRAW(dtype), blocks.BLEND_BLOCKS(dtypes.precise(dtype), dtype))
 
 

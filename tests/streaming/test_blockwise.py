@@ -66,7 +66,7 @@ def test_a_nan_stays_in_its_own_line(device):
 def test_out_and_numpys_functions(device):
     dense = random_sparse(13, 9)
     matrix, out = sg.StreamedCSR(dense, 700, device=device), put(np.full(9, np.nan), device)
-    assert np.var(matrix, axis=0, dtype="float64", out=out) is out
+    assert matrix.var(axis=0, dtype="float64", out=out) is out
     np.testing.assert_allclose(host(out), precise(dense).var(0), 1e-13)
     assert_same(np.sum(matrix, axis=(0, 1), dtype="int16"), dense.sum(dtype="int16"))
 

@@ -273,8 +273,7 @@ def test_a_source_is_locked_while_a_matrix_uses_it_but_not_across_a_fork(index):
     script = f"""
         import os, warnings, numpy as np, scipy.sparse, sparsegpu as sg
         from cuda.bindings import driver
-        from streaming.checks import assert_all_products
-from support import assert_product, random_dense
+        from support import assert_product, random_dense
 
         def is_locked():
             return [not driver.cuMemHostGetFlags(array.ctypes.data)[0] for array in (s.data, s.indices)]

@@ -1,12 +1,13 @@
-// The vector work of one iteration of conjugate gradients, for each column of some C-order arrays.
+// One iteration of conjugate gradients, for each column of some C-order arrays, in two kernels.
 //
-// A block owns up to a warp's width of columns, and takes turns over the rows with the others of those columns. The
-// last of them to end adds up their sums in a fixed order, and makes the scalars that the next kernel needs.
+// The usual form waits for two sums, since beta needs the next residual's r·z. Here that is predicted from sums over the
+// present vectors, and each iteration measures it anew, so its error does not build up.
+//
+// A block owns up to a warp's width of columns, and takes turns over the rows with the other blocks of those columns.
 #pragma once
 #include "runtime/jit/numbers.cuh"
 
-// These three are mirrored in iteration.py.
-enum Stage { kCurvature, kResidual, kPreconditioned, kDirection };
+// These two are mirrored in iteration.py.
 enum Status { kBrokenDown = -1, kRunning, kEnded };
 
 struct Progress {
@@ -15,6 +16,7 @@ struct Progress {
   double rho;        // r·z
   double curvature;  // p·q
   double alpha, beta;
+  double unit;  // the last alpha, by which q·u is kept in range
 
   // A definite matrix, of either sign, keeps the sign of each product.
   __device__ bool is_sound(double product, double last) {
@@ -24,105 +26,166 @@ struct Progress {
 };
 
 template <class T, class Real>
-struct IterationArguments {
-  T *x, *r, *p;
-  const T *q, *z;        // A·p and M·r; with no z, it is r times `scales`
-  const Real* scales;    // of each row; with none, they are 1
-  Progress* progress;    // of each column
-  double* partials;      // two for each column and part
-  unsigned* arrivals;    // for each group of columns, zero between launches
-  int64 rows, columns, most_iterations;
-  int lanes;  // the columns of a group
+struct Vectors {
+  T *x, *r, *p, *q;    // q is A·p
+  T *z, *u;            // M·r and M·q; with none, they are r and q times `scales`
+  const Real* scales;  // of each row; with none, they are 1
+  Progress* progress;  // of each column
+  int64 rows, columns;
+  int lanes;  // the columns of a block
+
+  __device__ int64 column() const { return int64(blockIdx.x) * lanes + threadIdx.x % lanes; }
+  __device__ int64 first_row() const { return int64(blockIdx.y) * (kBlock / lanes) + threadIdx.x / lanes; }
+  __device__ int64 row_stride() const { return int64(gridDim.y) * (kBlock / lanes); }
+  __device__ T scale(int64 row) const { return convert<T>(scales ? read_only(scales + row) : 1); }
+
+  __device__ Progress own() const {
+    wait_for_last_kernel();
+    let_next_kernel_start();
+    return column() < columns ? progress[column()] : Progress{kEnded};
+  }
 };
 
+template <class T, class Real, class Value, class Index, class Offset>
+struct MeasureArguments {
+  Vectors<T, Real> vectors;
+  const Value* values;  // of A, if this kernel is to make q
+  const Index* indices;
+  const Offset* indptr;
+  double* partials;    // the sums of each block and column
+  unsigned* arrivals;  // for each group of columns, zero between launches
+  int64 most_iterations;
+
+  __device__ T product(int64 row, int64 column) const {
+    constexpr int kInFlight = 4;
+    T sum = {};
+    for (int64 entry = read_only(indptr + row), end = read_only(indptr + row + 1); entry < end; entry += kInFlight) {
+      T terms[kInFlight];
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) {
+        const int64 at = min(entry + n, end - 1);
+        terms[n] = convert<T>(read_only(values + at)) * vectors.p[read_only(indices + at) * vectors.columns + column];
+      }
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) sum = entry + n < end ? sum + terms[n] : sum;
+    }
+    return sum;
+  }
+};
+
+enum Dot { kPQ, kRZ, kZQ, kQU, kRR, kDots };
+
 template <class T>
-__device__ double real_product(T a, T b) {
+__device__ double real_product(T a, T b, double unit = 1) {
   if constexpr (kIsComplex<T>) {
-    return double(a.re) * b.re + double(a.im) * b.im;
+    return real_product(a.re, b.re, unit) + real_product(a.im, b.im, unit);
   } else {
-    return double(a) * b;
+    return (unit * a) * (unit * b);
   }
 }
 
 // The first `lanes` threads get the sums over those of their column.
-__device__ inline void add_up_block(double (&sums)[2], int lanes) {
-  __shared__ double of_warps[2][kBlock];
-  for (int n = 0; n < 2; ++n) {
-    for (int distance = lanes; distance < kWarp; distance *= 2) sums[n] += from_partner(sums[n], distance);
-    of_warps[n][threadIdx.x] = sums[n];
+__device__ inline void add_up_block(double (&sums)[kDots], int lanes) {
+  __shared__ double of_warps[kDots][kBlock];
+  for (int distance = lanes; distance < kWarp; distance *= 2) {
+#pragma unroll
+    for (double& sum : sums) sum += from_partner(sum, distance);
   }
+#pragma unroll
+  for (int n = 0; n < kDots; ++n) of_warps[n][threadIdx.x] = sums[n];
   __syncthreads();
-  for (int n = 0; n < 2 && threadIdx.x < lanes; ++n) {
-    for (int other = threadIdx.x + kWarp; other < kBlock; other += kWarp) sums[n] += of_warps[n][other];
+  if (threadIdx.x >= lanes) return;
+#pragma unroll
+  for (int warp = 1; warp < kBlock / kWarp; ++warp) {
+#pragma unroll
+    for (int n = 0; n < kDots; ++n) sums[n] += of_warps[n][warp * kWarp + threadIdx.x];
   }
 }
 
-template <int kStage, class Arguments>
-__device__ void conclude(const Arguments& a, Progress& own, double product, double squares) {
-  if (kStage == kCurvature) own.alpha = 0;
-  if (own.status != kRunning) return;
-  if (kStage == kCurvature) {
-    if (own.is_sound(product, own.curvature)) own.curvature = product, own.alpha = own.rho / product, ++own.iterations;
-  } else if (kStage == kResidual && (squares <= own.goal || own.iterations >= a.most_iterations)) {
+__device__ inline Progress concluded(Progress own, const double (&sums)[kDots], int64 most_iterations) {
+  if (sums[kRR] <= own.goal || own.iterations >= most_iterations) {
     own.status = kEnded;
-  } else if ((kStage == kPreconditioned || !a.z) && own.is_sound(product, own.rho)) {
-    own.beta = own.rho ? product / own.rho : 0, own.rho = product;
+  } else if (own.is_sound(sums[kRZ], own.rho) && own.is_sound(sums[kPQ], own.curvature)) {
+    own.rho = sums[kRZ], own.curvature = sums[kPQ], own.alpha = own.rho / own.curvature, ++own.iterations;
+    const double change = own.alpha / own.unit, next = own.rho - 2 * own.alpha * sums[kZQ] + change * change * sums[kQU];
+    const bool is_in_range = 1e-290 < fabs(sums[kQU]) && fabs(sums[kQU]) < 1e290;
+    own.beta = is_in_range && next / own.rho > 0 ? next / own.rho : 0, own.unit = own.alpha;
   }
+  return own;
 }
 
-template <int kStage, class T, class Real>
-__global__ void __launch_bounds__(kBlock) iterate(const __grid_constant__ IterationArguments<T, Real> a) {
-  constexpr int kInFlight = 4;
-  const int64 column = int64(blockIdx.x) * a.lanes + threadIdx.x % a.lanes;
-  const int members = kBlock / a.lanes, member = threadIdx.x / a.lanes;
-  wait_for_last_kernel();
-  let_next_kernel_start();
-  const Progress own = column < a.columns ? a.progress[column] : Progress{kEnded};
-  const bool has_work = own.status == kRunning || (kStage == kDirection && own.alpha);
-  const T alpha = convert<T>(own.alpha), beta = convert<T>(own.beta);
-  const T* const z = a.z ? a.z : a.r;
-  const T* const inputs[][2] = {{a.p, a.q}, {a.r, a.q}, {a.r, z}, {a.p, z}};
-
-  double sums[2] = {};
-  const int64 step = int64(gridDim.y) * members;
-  for (int64 first = blockIdx.y * members + member; has_work && first < a.rows; first += kInFlight * step) {
-    T us[kInFlight], vs[kInFlight], xs[kInFlight];
-    Real scales[kInFlight];
+// The last block to end adds up the sums of all in a fixed order, and makes the scalars.
+template <class T, class Real, class Value, class Index, class Offset, bool kMultiplies>
+__global__ void __launch_bounds__(kBlock) measure_step(const __grid_constant__ MeasureArguments<T, Real, Value, Index, Offset> a) {
+  constexpr int kInFlight = kMultiplies ? 1 : 4;
+  const Vectors<T, Real>& v = a.vectors;
+  const Progress own = v.own();
+  const int64 column = v.column(), stride = v.row_stride();
+  double sums[kDots] = {};
+  for (int64 first = v.first_row(); own.status == kRunning && first < v.rows; first += kInFlight * stride) {
+    T p[kInFlight] = {}, q[kInFlight] = {}, r[kInFlight] = {}, z[kInFlight] = {}, u[kInFlight] = {};
 #pragma unroll
     for (int n = 0; n < kInFlight; ++n) {
-      const int64 row = first + n * step < a.rows ? first + n * step : first, at = row * a.columns + column;
-      us[n] = inputs[kStage][0][at], vs[n] = inputs[kStage][1][at];
-      scales[n] = kStage != kCurvature && a.scales ? read_only(a.scales + row) : 1;
-      if (kStage == kDirection) xs[n] = a.x[at];
+      const int64 row = first + n * stride, at = row * v.columns + column;
+      if (row >= v.rows) continue;
+      p[n] = v.p[at], r[n] = v.r[at], z[n] = v.z ? v.z[at] : v.scale(row), u[n] = v.z ? v.u[at] : T{};
+      q[n] = kMultiplies ? v.q[at] = a.product(row, column) : v.q[at];
     }
 #pragma unroll
-    for (int n = 0; n < kInFlight && first + n * step < a.rows; ++n) {
-      const int64 at = (first + n * step) * a.columns + column;
-      if constexpr (kStage == kDirection) {
-        a.x[at] = xs[n] + alpha * us[n], a.p[at] = convert<T>(scales[n]) * vs[n] + beta * us[n];
-      } else if constexpr (kStage == kResidual) {
-        const T r = a.r[at] = us[n] + -alpha * vs[n];
-        sums[0] += scales[n] * real_product(r, r), sums[1] += real_product(r, r);
-      } else {
-        sums[0] += real_product(us[n], vs[n]);
-      }
+    for (int n = 0; n < kInFlight; ++n) {
+      if (!v.z) u[n] = z[n] * q[n], z[n] = z[n] * r[n];
+      sums[kPQ] += real_product(p[n], q[n]), sums[kRZ] += real_product(r[n], z[n]), sums[kZQ] += real_product(z[n], q[n]);
+      sums[kQU] += real_product(q[n], u[n], own.unit), sums[kRR] += real_product(r[n], r[n]);
     }
   }
-  if constexpr (kStage != kDirection) {
-    double* const partials = a.partials + 2 * column;
-    const bool speaks = member == 0 && column < a.columns;
-    add_up_block(sums, a.lanes);
-    if (speaks) partials[2 * blockIdx.y * a.columns] = sums[0], partials[2 * blockIdx.y * a.columns + 1] = sums[1];
+
+  const int64 pitch = v.columns * gridDim.y;  // between two of the sums
+  const bool is_running = own.status == kRunning, speaks = is_running && threadIdx.x < v.lanes;
+  add_up_block(sums, v.lanes);
+  if (speaks) {
+#pragma unroll
+    for (int n = 0; n < kDots; ++n) a.partials[n * pitch + blockIdx.y * v.columns + column] = sums[n];
     __threadfence();
-    __syncthreads();
-    if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(a.arrivals + blockIdx.x, 1u) == gridDim.y - 1)) return;
-    __threadfence();
-    sums[0] = sums[1] = 0;
-    for (int part = member; column < a.columns && part < gridDim.y; part += members) {
-      sums[0] += __ldcg(partials + 2 * part * a.columns), sums[1] += __ldcg(partials + 2 * part * a.columns + 1);
+  }
+  __syncwarp();
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(a.arrivals + blockIdx.x, 1u) == gridDim.y - 1)) return;
+  __threadfence();
+  double totals[kDots] = {};
+#pragma unroll 2
+  for (int part = threadIdx.x / v.lanes; is_running && part < gridDim.y; part += kBlock / v.lanes) {
+#pragma unroll
+    for (int n = 0; n < kDots; ++n) totals[n] += __ldcg(a.partials + n * pitch + part * v.columns + column);
+  }
+  add_up_block(totals, v.lanes);
+  if (speaks) v.progress[column] = concluded(own, totals, a.most_iterations);
+  if (threadIdx.x == 0) a.arrivals[blockIdx.x] = 0;
+}
+
+template <class T, class Real>
+struct StepArguments {
+  Vectors<T, Real> vectors;
+};
+
+template <class T, class Real>
+__global__ void __launch_bounds__(kBlock) take_step(const __grid_constant__ StepArguments<T, Real> a) {
+  constexpr int kInFlight = 2;
+  const Vectors<T, Real>& v = a.vectors;
+  const Progress own = v.own();
+  const T alpha = convert<T>(own.alpha), beta = convert<T>(own.beta);
+  const int64 column = v.column(), stride = v.row_stride();
+  for (int64 first = v.first_row(); own.status == kRunning && first < v.rows; first += kInFlight * stride) {
+    T x[kInFlight], p[kInFlight], r[kInFlight], z[kInFlight];
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) {
+      const int64 row = first + n * stride < v.rows ? first + n * stride : first, at = row * v.columns + column;
+      p[n] = v.p[at], x[n] = v.x[at] + alpha * p[n], r[n] = v.r[at] + -alpha * v.q[at];
+      z[n] = v.z ? v.z[at] + -alpha * v.u[at] : v.scale(row) * r[n];
     }
-    add_up_block(sums, a.lanes);
-    if (speaks) conclude<kStage>(a, a.progress[column], sums[0], sums[1]);
-    if (threadIdx.x == 0) a.arrivals[blockIdx.x] = 0;
+#pragma unroll
+    for (int n = 0; n < kInFlight && first + n * stride < v.rows; ++n) {
+      const int64 at = (first + n * stride) * v.columns + column;
+      v.x[at] = x[n], v.r[at] = r[n], v.p[at] = z[n] + beta * p[n];
+      if (v.z) v.z[at] = z[n];
+    }
   }
 }

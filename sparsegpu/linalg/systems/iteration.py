@@ -1,7 +1,6 @@
 """The vectors and scalars of conjugate gradients, and the work on them between two products. See iteration.cuh."""
 
-import enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,93 +8,111 @@ from sparsegpu.linalg.columns import on_device, on_host
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.devices import CPU
+from sparsegpu.runtime.dtypes import FLOAT64, INT32
 from sparsegpu.runtime.jit.kernels import BLOCK, WARP, Launch, compile_ahead, kernel_template, power_of_two
+from sparsegpu.structure.pattern import Entries
+from sparsegpu.structure.row_lengths import RowLengths
 
-ITERATE = kernel_template(__file__, "iterate")
+MEASURE_STEP, TAKE_STEP = kernel_template(__file__, "measure_step"), kernel_template(__file__, "take_step")
 BROKEN_DOWN, RUNNING, ENDED = -1, 0, 1
-PROGRESS = np.dtype([(name, "f8") for name in ("status", "iterations", "goal", "rho", "curvature", "alpha", "beta")])
-_ROWS_EACH = 4  # kInFlight
+_FIELDS = "status", "iterations", "goal", "rho", "curvature", "alpha", "beta", "unit"
+_PROGRESS = np.dtype([(name, FLOAT64) for name in _FIELDS])
+_DOTS = 5  # kDots
+BLOCKS_EACH = 4  # on a multiprocessor
+SHORT_ROW = 8  # up to this mean, a thread for each row multiplies as quickly as the gather, and saves a launch
 
 
-class Stage(enum.IntEnum):
-    CURVATURE = 0  # alpha, from p·q
-    RESIDUAL = 1  # r -= alpha·q; and beta, unless there is a z
-    PRECONDITIONED = 2  # beta, from r·z
-    DIRECTION = 3  # x += alpha·p, and p = z + beta·p
+class Start(NamedTuple):
+    """From x = 0, so `r` is the right-hand side."""
+
+    r: Any
+    goals: Any  # norms of the residual, on the host
+    most_iterations: int
+    scales: Any  # a diagonal preconditioner, or None
+    has_z: bool  # whether there is another
+    entries: Entries | None  # of A, if the iteration is to make q itself
+
+
+def can_multiply(lengths: RowLengths) -> bool:
+    return lengths.mean <= SHORT_ROW and not lengths.is_irregular
 
 
 class Iteration:
-    """It starts from x = 0, so `r` is the right-hand side. Each column has its own scalars, and ends by itself."""
+    """Each column has its own scalars, and ends by itself."""
 
-    def __init__(
-        self, context: LaunchContext, r: Any, scales: Any, has_z: bool, goals: Any, most_iterations: int
-    ) -> None:
-        """`goals` are norms of the residual, on the host. `scales` are a diagonal preconditioner, or None."""
-        self._context, device = context, context.device
-        self.device, self.r, self.scales, self.most_iterations = device, r, scales, most_iterations
-        self.x, self.p, self.q = (device.xp.zeros_like(r) for _ in range(3))
-        self.z = device.xp.zeros_like(r) if has_z else None
-        progress = np.zeros(len(goals), PROGRESS)
-        progress["goal"] = goals**2
-        self.scalars = on_device(context, progress.view("f8"), dtypes.FLOAT64)
-        self.launches = {} if device is CPU else self._plan()
+    def __init__(self, context: LaunchContext, start: Start) -> None:
+        self._context, self.start, self.r = context, start, start.r
+        self.x, self.p, self.q, *more = (context.device.xp.zeros_like(self.r) for _ in range(3 + 2 * start.has_z))
+        self.z: Any = more[0] if more else None
+        self.u: Any = more[1] if more else None
+        progress = np.zeros(len(start.goals), _PROGRESS)
+        progress["goal"], progress["unit"] = start.goals**2, 1
+        self._scalars = on_device(context, progress.view(FLOAT64), FLOAT64)
+        self.launches = () if context.device is CPU else self._plan(context)
 
     def progress(self) -> Any:
         """Of each column, on the host. It waits for the work so far."""
-        return (self.scalars if self.device is CPU else on_host(self._context, self.scalars)).view(PROGRESS)
+        return (self._scalars if self._context.device is CPU else on_host(self._context, self._scalars)).view(_PROGRESS)
 
-    def _plan(self) -> dict[Stage, Launch]:
-        (rows, columns), xp = self.r.shape, self.device.xp
+    def _plan(self, context: LaunchContext) -> tuple[Launch, ...]:
+        (rows, columns), start, types = self.r.shape, self.start, (self.r.dtype, dtypes.real(self.r.dtype))
         lanes = min(WARP, power_of_two(columns))
-        groups, room = -(-columns // lanes), self.device.hardware.threads // (2 * BLOCK)
-        parts = min(-(-rows * lanes // (BLOCK * _ROWS_EACH)), -(-room // groups))
-        self._workspace = {"partials": xp.empty(2 * parts * columns), "arrivals": xp.zeros(groups, np.uint32)}
-        fields = {name: getattr(self, name) for name in ("x", "r", "p", "q", "z", "scales", "most_iterations")}
-        fields |= {"progress": self.scalars, "rows": rows, "columns": columns, "lanes": lanes, **self._workspace}
-        stages = [stage for stage in Stage if stage is not Stage.PRECONDITIONED or self.z is not None]
-        instances = {stage: ITERATE(int(stage), self.r.dtype, dtypes.real(self.r.dtype)) for stage in stages}
-        compile_ahead(self.device, *instances.values())
-        return {
-            stage: Launch(instance, (groups, parts, 1), early=True, **fields) for stage, instance in instances.items()
-        }
+        groups, room = -(-columns // lanes), context.device.hardware.multiprocessors * BLOCKS_EACH
+        parts = min(-(-rows * lanes // BLOCK), -(-room // groups))
+        vectors = {name: getattr(self, name) for name in "xrpqzu"} | {"scales": start.scales}
+        vectors |= {"progress": self._scalars, "rows": rows, "columns": columns, "lanes": lanes}
+        fields: dict[str, Any] = dict.fromkeys(["values", "indices", "indptr"])
+        own = types[0], INT32, INT32, False
+        if start.entries:
+            pattern, values = start.entries
+            own = values.dtype, *pattern.index_types, True
+            fields = {"values": values, "indices": pattern.indices, "indptr": pattern.indptr}
+        compile_ahead(context.device, measure := MEASURE_STEP(*types, *own), take := TAKE_STEP(*types))
+
+        fields |= {"partials": context.allocate(FLOAT64.itemsize * _DOTS * parts * columns)}
+        fields |= {"arrivals": (arrivals := context.allocate(4 * groups)), "most_iterations": start.most_iterations}
+        context.zero(arrivals, 4 * groups)
+        return (
+            Launch(measure, (groups, parts, 1), early=True, vectors=vectors, **fields),
+            Launch(take, (groups, parts, 1), early=True, vectors=vectors),
+        )
+
+    def preconditioned(self, vector: Any, given: Any) -> Any:
+        scales = self.start.scales
+        return given if given is not None else vector if scales is None else scales[:, None] * vector
 
 
-def _advance_on_cpu(_: LaunchContext, it: Iteration, stage: Stage) -> None:
-    own = it.progress()
-    running = own["status"] == RUNNING
+def _measure_on_cpu(_: LaunchContext, it: Iteration) -> None:
+    own, z, u = it.progress(), it.preconditioned(it.r, it.z), it.preconditioned(it.q, it.u)
 
     def product(a: Any, b: Any) -> Any:
         return np.einsum("ij,ij->j", a.conj(), b, dtype=dtypes.precise(a.dtype)).real
 
-    def z() -> Any:
-        return it.z if it.z is not None else it.r if it.scales is None else it.scales[:, None] * it.r
-
-    def keep(name: str, values: Any) -> Any:
+    has_ended = (product(it.r, it.r) <= own["goal"]) | (own["iterations"] >= it.start.most_iterations)
+    own["status"][(own["status"] == RUNNING) & has_ended] = ENDED
+    for name, values in ("rho", product(it.r, z)), ("curvature", product(it.p, it.q)):
         is_sound = np.isfinite(values) & (values != 0) & (np.sign(values) != -np.sign(own[name]))
-        own["status"][running & ~is_sound] = BROKEN_DOWN
-        own[name] = values
-        return running & is_sound
-
-    alpha = own["alpha"].astype(it.r.dtype)
-    if stage is Stage.CURVATURE:
-        goes_on = keep("curvature", product(it.p, it.q))
-        own["alpha"], own["iterations"] = (
-            np.where(goes_on, own["rho"] / own["curvature"], 0),
-            own["iterations"] + goes_on,
-        )
-    elif stage is Stage.DIRECTION:
-        np.add(it.x, alpha * it.p, out=it.x, where=alpha != 0)
-        it.p[...] = z() + own["beta"].astype(it.r.dtype) * it.p
-    else:
-        if stage is Stage.RESIDUAL:
-            it.r -= alpha * it.q
-            ends = (product(it.r, it.r) <= own["goal"]) | (own["iterations"] >= it.most_iterations)
-            own["status"][running & ends], running = ENDED, running & ~ends
-        if stage is Stage.PRECONDITIONED or it.z is None:
-            last = own["rho"].copy()
-            own["beta"] = np.where(keep("rho", product(it.r, z())) & (last != 0), own["rho"] / last, 0)
+        own["status"][(own["status"] == RUNNING) & ~is_sound], own[name] = BROKEN_DOWN, values
+    own["alpha"] = alpha = own["rho"] / own["curvature"]
+    own["beta"] = np.fmax(product(it.r - alpha * it.q, z - alpha * u) / own["rho"], 0)
+    own["iterations"] += own["status"] == RUNNING
 
 
-@with_cpu_twin(_advance_on_cpu)
-def advance(context: LaunchContext, iteration: Iteration, stage: Stage) -> None:
-    iteration.launches[stage](context)
+@with_cpu_twin(_measure_on_cpu)
+def measure_step(context: LaunchContext, iteration: Iteration) -> None:
+    """Finds alpha and beta, or ends a column. It needs q and u, unless it has the entries."""
+    iteration.launches[0](context)
+
+
+def _take_on_cpu(_: LaunchContext, it: Iteration) -> None:
+    own = it.progress()
+    alpha, beta = (own[name].astype(it.r.dtype) for name in ("alpha", "beta"))
+    for vector, change in [(it.x, it.p), (it.r, -it.q), *([] if it.z is None else [(it.z, -it.u)])]:
+        np.add(vector, alpha * change, out=vector, where=own["status"] == RUNNING)
+    it.p[...] = it.preconditioned(it.r, it.z) + beta * it.p
+
+
+@with_cpu_twin(_take_on_cpu)
+def take_step(context: LaunchContext, iteration: Iteration) -> None:
+    """Moves x, r and z by alpha, and makes the next p. Before any measure, that is z."""
+    iteration.launches[1](context)

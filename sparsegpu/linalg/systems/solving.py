@@ -7,14 +7,22 @@ run solves for a correction. Its right-hand side is the true residual, found in 
 import math
 import numbers
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from sparsegpu.dense import call
 from sparsegpu.dense.elementwise.copy import copy, start_copy
 from sparsegpu.linalg.columns import column_norms, on_device
-from sparsegpu.linalg.systems.iteration import BROKEN_DOWN, RUNNING, Iteration, Stage, advance
+from sparsegpu.linalg.systems.iteration import (
+    BROKEN_DOWN,
+    RUNNING,
+    Iteration,
+    Start,
+    can_multiply,
+    measure_step,
+    take_step,
+)
 from sparsegpu.matrix.csr import CSRArray
 from sparsegpu.matrix.protocol import Matrix
 from sparsegpu.matrix.sources import positive
@@ -23,6 +31,7 @@ from sparsegpu.product.product import check_device
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View, as_view, view_of
 from sparsegpu.runtime.context import LaunchContext, context_for
+from sparsegpu.runtime.devices import CPU
 from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.repeating import repeat_until
 
@@ -119,6 +128,8 @@ def _refined(
         residual = b - A._computed(A @ converted(x, b.dtype))
         return residual, column_norms(context, residual)
 
+    # M·r is updated too, and a run must end before its drift can pass for a breakdown.
+    least_share = np.finfo(system.dtype).eps ** (1 if system.preconditioner is None else 2 / 3)
     norms = column_norms(context, b)
     goals = np.maximum(tolerances[0] * norms, tolerances[1])
     if x is None:
@@ -129,7 +140,7 @@ def _refined(
     done, is_broken, goes_on = 0, ~np.isfinite(norms), np.isfinite(norms)
     while (goes_on := goes_on & (norms > goals)).any() and done < most:
         factors = on_device(context, scales := np.where(goes_on, norms, 1), np.float64)
-        shares = np.where(goes_on, np.maximum(_MARGIN * goals / scales, np.finfo(system.dtype).eps), np.inf)
+        shares = np.where(goes_on, np.maximum(_MARGIN * goals / scales, least_share), np.inf)
         right = converted(xp.where(on_device(context, goes_on, bool), residual / factors, 0), system.dtype)
         correction, progress = _run(context, system, right, shares, most - done)
         x = converted(converted(x, b.dtype) + converted(correction, b.dtype) * factors, system.dtype)
@@ -144,21 +155,23 @@ def _refined(
 def _run(context: LaunchContext, system: _System, right: Any, goals: Any, most: int) -> tuple[Any, Any]:
     """The solution from zero, and each column's progress."""
     A, M = system.matrix, system.preconditioner
-    it = Iteration(context, right, system.scales, M is not None, goals, most)
-
-    def choose_direction(step: LaunchContext) -> None:
-        advance(step, it, Stage.RESIDUAL)
-        if M is not None:
-            _multiply(step, M, it.r, it.z)
-            advance(step, it, Stage.PRECONDITIONED)
-        advance(step, it, Stage.DIRECTION)
+    is_fused = (
+        M is None and context.device is not CPU and isinstance(A, CSRArray) and can_multiply(A._pattern().lengths)
+    )
+    entries = cast(CSRArray, A)._oriented.entries() if is_fused else None
+    it = Iteration(context, Start(right, goals, most, system.scales, M is not None, entries))
 
     def iterate(step: LaunchContext) -> None:
-        _multiply(step, A, it.p, it.q)
-        advance(step, it, Stage.CURVATURE)
-        choose_direction(step)
+        if not is_fused:
+            _multiply(step, A, it.p, it.q)
+        if M is not None:
+            _multiply(step, M, it.q, it.u)
+        measure_step(step, it)
+        take_step(step, it)
 
-    choose_direction(context)
+    if M is not None:
+        _multiply(context, M, it.r, it.z)
+    take_step(context, it)
     run = math.sqrt(_LOOKS / (_LAUNCHES + A.nnz + 8 * right.size))  # as much is lost to looks as to overshooting
     repeat_until(lambda: RUNNING not in it.progress()["status"], context.device, iterate, run)
     return it.x, it.progress()

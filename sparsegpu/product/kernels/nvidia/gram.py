@@ -8,7 +8,7 @@ from sparsegpu.runtime.dtypes import FLOAT64
 from sparsegpu.structure.pattern import Entries
 from sparsegpu.structure.storage import Storage
 
-LEAST_DENSITY, LEAST_TERMS = 0.1, 1 << 26  # below either, adding up the pairs of entries is about as quick
+LEAST_DENSITY, LEAST_TERMS = 0.07, 1 << 26  # below either, adding up the pairs of entries is about as quick
 BAND_BYTES = 256 << 20
 
 
