@@ -11,7 +11,6 @@ struct SlabArguments {
   Factors<Types> factors;
   Out* out;                     // in C order
   typename Types::Sum* chunks;  // a row for each; with none, no row is cut
-  const int64* order;           // in which the chunks are made, if not their own
   int64 count;                  // of rows or chunks, times `slabs`
   int64 slabs;
   int slab, chunk_bits;
@@ -25,8 +24,7 @@ __global__ void add_slabs(const __grid_constant__ SlabArguments<Types, Out> a) {
   Sum* const sums = warp_memory<Sum>(a.slab * sizeof(Sum));
   const int lane = threadIdx.x % kWarp;
   for (int64 number = grid_warp(); number < a.count; number += grid_warps()) {
-    const int64 turn = number / a.slabs, start = (number - turn * a.slabs) * a.slab;
-    const int64 item = kMakesChunks && a.order ? a.order[turn] : turn;
+    const int64 item = number / a.slabs, start = (number - item * a.slabs) * a.slab;
     const int64 row = kMakesChunks ? row_holding<int64>(item << a.chunk_bits, f.left_indptr, 0, f.rows - 1) : item;
     const int64 begin = f.left_indptr[row], end = f.left_indptr[row + 1];
     const int64 low = a.is_triangle ? max(start, row) : start, high = min(start + a.slab, f.columns);

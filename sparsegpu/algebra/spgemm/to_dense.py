@@ -9,7 +9,6 @@ from sparsegpu.runtime.jit.kernels import WARP, Launch, compile_ahead, grid_for,
 
 ADD_SLABS, MIRROR = kernel_template(__file__, "add_slabs"), kernel_template(__file__, "mirror")
 CHUNK_BYTES = 256 << 20  # of the partial rows; twice that if they are in double precision for their length
-REUSE = 16  # of each right row
 LEAST_CHUNK = MOST_TERMS // 8
 SLAB_BYTES, _LEAST_SLAB = 8 << 10, 256  # a wider slab leaves room for too few warps; each one costs two searches
 
@@ -40,10 +39,6 @@ def multiply_to_dense(context: LaunchContext, factors: Factors, target: View) ->
     compile_ahead(device, *(launch.instance for launch in launches), *[MIRROR(target.dtype)] * factors.is_gram)
     fields = {"factors": factors.fields(), "out": target, "slabs": slabs, "slab": slab, "is_triangle": factors.is_gram}
     partials = context.allocate(chunks * columns * sums.itemsize) if chunks else None
-    # Chunks that start at nearby right rows run together, and so find them in L2.
-    right = factors.right[0]
-    is_reread = left.nnz > REUSE * right.shape[0] and 2 * factors.right[1].nbytes > device.hardware.l2_bytes
-    fields["order"] = left.indices[: chunks * chunk : chunk].argsort() if chunks and is_reread else None
     for launch in launches:
         launch(context, **fields, chunks=partials, chunk_bits=chunk.bit_length() - 1)
     if factors.is_gram:
