@@ -2,7 +2,8 @@
 //
 // `mark_kept` sets a bit for each entry that stays. A running sum of the bits then gives any entry's rank among those,
 // from which `count_kept` makes the new indptr, and `place_kept` moves the entries. With two matrices, an entry's new
-// place is its own rank plus that of the other matrix's first entry from there on.
+// place is its own rank plus that of its opposite: the other matrix's first entry from there on. `mark_kept` searches
+// for that, and leaves a hint of one byte, so that `place_kept` seldom has to.
 //
 // A warp owns a few words of bits on each side, so the length of a row never matters.
 #pragma once
@@ -11,6 +12,7 @@
 
 constexpr int kWordsEach = 4;  // the most, of one side, in a warp's turn
 constexpr int kPaceBits = 16;
+constexpr int kFar = 127;  // an opposite this far past its word's base is searched for again
 
 template <class Value, class Index, class Offset>
 struct Side {
@@ -41,6 +43,8 @@ struct FilterArguments {
   const void* table;
   int64 low, high;
   unsigned* bits;
+  unsigned char* hints;         // twice the way from the base to the opposite, and 1 if that is in the same place
+  typename Types::Rank* bases;  // the opposite of each word's first entry that stays
   typename Types::Rank* ranks;  // of each word's first entry; before the running sum, each word's count, one place on
   typename Types::Out* new_values;
   typename Types::NewIndex* new_indices;
@@ -60,7 +64,8 @@ struct Verdict {
   bool keeps;
   Value value;
   int64 column;
-  int64 opposite;  // the other side's first entry from here on
+  int64 opposite;
+  bool is_shared;  // whether the opposite is in the same place
 };
 
 // The entries that are not zero. With kIsDense, every element is an entry, and `high` is the width.
@@ -68,7 +73,7 @@ template <bool kIsDense>
 struct Nonzero {
   static constexpr bool kMerges = false;
 
-  template <bool, class Types>
+  template <bool, bool, class Types>
   static __device__ Verdict<typename Types::Value> judge(const FilterArguments<Types>& a, int64 entry) {
     using Offset = typename Types::Offset;
     const auto value = read_only(a.own.values + entry);
@@ -82,7 +87,7 @@ template <bool kDiagonals>
 struct Between {
   static constexpr bool kMerges = false;
 
-  template <bool, class Types>
+  template <bool, bool, class Types>
   static __device__ Verdict<typename Types::Value> judge(const FilterArguments<Types>& a, int64 entry) {
     const int64 column = read_only(a.own.structure.indices + entry);
     const int64 line = kDiagonals ? column - a.own.structure.row_of(entry) : column;
@@ -100,18 +105,18 @@ struct NumberArguments {
 // Threads take turns over the columns that are kept.
 template <class Column, class NewIndex>
 __global__ void number_columns(const __grid_constant__ NumberArguments<Column, NewIndex> a) {
-  for (int64 at = grid_thread(); at < a.count; at += grid_stride()) a.table[a.columns[at]] = at;
+  for (int64 at = grid_thread(); at < a.count; at += grid_stride()) a.table[a.columns[at]] = at + 1;
 }
 
-// `table` has each column's new number, or -1. With kByEntry it has that for each entry.
+// `table` has each column's new number, counted from 1, or 0. With kByEntry it has that for each entry.
 template <bool kByEntry>
 struct Renumbered {
   static constexpr bool kMerges = false;
 
-  template <bool, class Types>
+  template <bool, bool, class Types>
   static __device__ Verdict<typename Types::Value> judge(const FilterArguments<Types>& a, int64 entry) {
     const auto* const table = static_cast<const typename Types::NewIndex*>(a.table);
-    const int64 column = read_only(table + (kByEntry ? entry : read_only(a.own.structure.indices + entry)));
+    const int64 column = read_only(table + (kByEntry ? entry : read_only(a.own.structure.indices + entry))) - 1;
     return {column >= 0, read_only(a.own.values + entry), column};
   }
 };
@@ -131,26 +136,33 @@ struct Merged {
     return convert<Out>(binary<kOperator>(convert<Compute>(left), convert<Compute>(right)));
   }
 
-  template <class Own, class Other>
-  static __device__ bool find(const Own& own, int64 entry, const Other& other, int64& column, int64& opposite) {
-    const auto row = own.row_of(entry);
-    const auto index = read_only(own.indices + entry);
+  // Gives `is_shared`.
+  template <bool kIsMarked, class Types, class Own, class Other, class Out>
+  static __device__ bool find(const FilterArguments<Types>& a, const Own& side, int64 entry, const Other& other, Verdict<Out>& verdict) {
+    const auto index = read_only(side.structure.indices + entry);
+    verdict.column = index;
+    if constexpr (kIsMarked) {
+      const int hint = read_only(a.hints + side.first_word * kWarp + entry);
+      verdict.opposite = read_only(a.bases + side.first_word + entry / kWarp) + hint / 2;
+      if (hint / 2 < kFar) return verdict.is_shared = hint % 2;
+    }
+    const auto row = side.structure.row_of(entry);
     const auto end = read_only(other.indptr + row + 1);
     const auto at = first_from(index, other.indices, read_only(other.indptr + row), end);
-    column = index, opposite = at;
-    return at < end && read_only(other.indices + at) == index;
+    verdict.opposite = at;
+    return verdict.is_shared = at < end && read_only(other.indices + at) == index;
   }
 
-  template <bool kIsOther, class Types, class Out = typename Types::Out>
+  template <bool kIsOther, bool kIsMarked, class Types, class Out = typename Types::Out>
   static __device__ Verdict<Out> judge(const FilterArguments<Types>& a, int64 entry) {
     Verdict<Out> verdict = {};
     if constexpr (kIsOther) {
       verdict.value = joined<Out>(typename Types::Value{}, read_only(a.other.values + entry));
-      verdict.keeps = convert<bool>(verdict.value) != kInverts &&
-                      !find(a.other.structure, entry, a.own.structure, verdict.column, verdict.opposite);
+      const bool may_stay = kIsMarked || convert<bool>(verdict.value) != kInverts;
+      verdict.keeps = may_stay && !find<kIsMarked>(a, a.other, entry, a.own.structure, verdict);
     } else {
       const auto value = read_only(a.own.values + entry);
-      const bool is_shared = find(a.own.structure, entry, a.other.structure, verdict.column, verdict.opposite);
+      const bool is_shared = find<kIsMarked>(a, a.own, entry, a.other.structure, verdict);
       const auto other = is_shared ? read_only(a.other.values + verdict.opposite) : typename Types::OtherValue{};
       verdict.value = joined<Out>(value, other);
       verdict.keeps = convert<bool>(verdict.value) != kInverts;
@@ -159,22 +171,31 @@ struct Merged {
   }
 };
 
-template <class Rule, bool kIsOther, class Arguments, class Own>
-__device__ void mark_side(const Arguments& a, const Own& side, int64 turn) {
+template <class Rule, bool kIsOther, class Types, class Own>
+__device__ void mark_side(const FilterArguments<Types>& a, const Own& side, int64 turn) {
+  using Rank = typename Types::Rank;
   const int lane = threadIdx.x % kWarp;
   const int64 first = turn * side.pace >> kPaceBits, nnz = side.structure.nnz;
   const int count = int(min((turn + 1) * side.pace >> kPaceBits, nnz / kWarp + 1) - first);
-  bool keeps[kWordsEach];
+  bool keeps[kWordsEach] = {}, is_shared[kWordsEach] = {};
+  Rank opposites[kWordsEach] = {};
 #pragma unroll
   for (int n = 0; n < kWordsEach; ++n) {
     const int64 entry = (first + n) * kWarp + lane;
-    keeps[n] = n < count && entry < nnz && Rule::template judge<kIsOther>(a, entry).keeps;
+    if (n >= count || entry >= nnz) continue;
+    const auto verdict = Rule::template judge<kIsOther, false>(a, entry);
+    keeps[n] = verdict.keeps, is_shared[n] = verdict.is_shared, opposites[n] = verdict.opposite;
   }
   unsigned own = 0;
 #pragma unroll
   for (int n = 0; n < kWordsEach; ++n) {
     const unsigned bits = __ballot_sync(kAllLanes, keeps[n]);
     if (lane == n) own = bits;
+    if (!Rule::kMerges || !bits) continue;
+    const int64 word = side.first_word + first + n;
+    const Rank base = from_lane<kWarp>(opposites[n], __ffs(bits) - 1);
+    a.hints[word * kWarp + lane] = 2 * min(opposites[n] - base, Rank(kFar)) + is_shared[n];
+    if (lane == 0) a.bases[word] = base;
   }
   if (lane < count) a.bits[side.first_word + first + lane] = own, a.ranks[side.first_word + first + lane + 1] = __popc(own);
 }
@@ -212,7 +233,7 @@ __device__ void place_side(const FilterArguments<Types>& a, const Own& side, int
   for (int n = 0; n < kWordsEach; ++n) {
     if (!keeps[n]) continue;
     const int64 entry = (first + n) * kWarp + lane;
-    const auto verdict = Rule::template judge<kIsOther>(a, entry);
+    const auto verdict = Rule::template judge<kIsOther, true>(a, entry);
     places[n] = a.rank(side.first_word, entry), columns[n] = verdict.column, values[n] = verdict.value;
     if constexpr (Rule::kMerges) places[n] += a.rank(kIsOther ? 0 : a.other.first_word, verdict.opposite);
   }

@@ -16,6 +16,7 @@ from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import BOOL, INT32, DType
 from sparsegpu.runtime.jit.compiler import Instance
 from sparsegpu.runtime.jit.kernels import BLOCK, WARP, Launch, compile_ahead, grid_for, kernel_template, template
+from sparsegpu.structure.accumulation import accumulate
 from sparsegpu.structure.entries import derived, marked, numbered, with_lengths
 from sparsegpu.structure.pattern import Entries, Pattern, entry_rows, index_type
 from sparsegpu.structure.row_lengths import RowLengths
@@ -54,6 +55,8 @@ def _kept(context: LaunchContext, rule: _Rule, sides: list[Entries], width: int,
     ranks, indptr = cupy.ndarray(sum(words) + 1, rank), cupy.ndarray(rows + 1, rank)
     fields = {"table": rule.table, "low": rule.low, "high": rule.high, "rows": rows, "turns": turns, "other": b""}
     fields |= {"bits": context.allocate(4 * sum(words)), "ranks": ranks, "new_indptr": indptr}
+    hints = context.allocate((WARP + rank.itemsize) * sum(words)) if merges else 0
+    fields |= {"hints": hints, "bases": hints and hints + WARP * sum(words)}
     for name, (own, own_values), first, length in zip(("own", "other"), sides, (0, words[0]), words, strict=False):
         structure = marked(context, own, rule.needs_rows) | {"nnz": len(own_values)}
         pace = -(-(length << _PACE_BITS) // turns)
@@ -61,7 +64,7 @@ def _kept(context: LaunchContext, rule: _Rule, sides: list[Entries], width: int,
     grid = grid_for(turns, BLOCK // WARP)
     fields = (marking := Launch(mark, grid)).converted(context.device, **fields)
     marking(context, **fields, new_values=0, new_indices=0)
-    ranks.cumsum(dtype=rank, out=ranks)
+    accumulate(context, ranks)
     Launch(count, grid_for(rows + 1))(context, **fields, new_values=0, new_indices=0)
     lengths = measure(context, indptr)
     if rule.keeps_columns and not merges and lengths.nnz == pattern.nnz:
@@ -132,14 +135,14 @@ def ascending_columns(context: LaunchContext, entries: Entries, columns: Any) ->
         places = xp.searchsorted(columns, pattern.indices) if len(columns) else xp.zeros_like(pattern.indices)
         # The -1 stands for the place after the last, and matches no entry.
         is_listed = xp.concatenate([columns, xp.full(1, -1, columns.dtype)])[places] == pattern.indices
-        table = xp.where(is_listed, places, -1).astype(index)
+        table = xp.where(is_listed, places + 1, 0).astype(index)
     else:
-        table = _new_numbers(context, columns, xp.full(pattern.shape[1], -1, index))
+        table = _new_numbers(context, columns, xp.zeros(pattern.shape[1], index))
     return _renumbered(context, entries, table, by_entry, len(columns))
 
 
 def _numbers_on_cpu(_: LaunchContext, columns: Any, table: Any) -> Any:
-    table[columns] = np.arange(len(columns))
+    table[columns] = np.arange(1, len(columns) + 1)
     return table
 
 
@@ -151,7 +154,7 @@ def _new_numbers(context: LaunchContext, columns: Any, table: Any) -> Any:
 
 
 def _renumbered_on_cpu(context: LaunchContext, entries: Entries, table: Any, by_entry: bool, width: int) -> Entries:
-    columns = table if by_entry else table[entries[0].indices]
+    columns = (table if by_entry else table[entries[0].indices]) - 1
     return _kept_on_cpu(context, entries, columns >= 0, columns, width)
 
 

@@ -7,15 +7,19 @@ struct BlockArguments {
   Marked<Index, Offset> structure;
   const Value* values;
   const NewOffset* shifts;  // how far each row's entries move. With none, they all move by `shift`.
+  NewOffset* new_starts;    // for a block with no `shifts`, which has its rows to itself
   NewValue* new_values;
   NewIndex* new_indices;
-  int64 shift, first_column;
+  int64 shift, first_column, rows;
 };
 
 template <class Value, class Index, class Offset, class NewValue, class NewIndex, class NewOffset>
 __global__ void place_block(const __grid_constant__ BlockArguments<Value, Index, Offset, NewValue, NewIndex, NewOffset> a) {
   constexpr int kInFlight = 4;
   const int64 nnz = a.structure.nnz;
+  for (int64 row = grid_thread(); !a.shifts && row <= a.rows; row += grid_stride()) {
+    a.new_starts[row] = a.shift + read_only(a.structure.indptr + row);
+  }
   for (int64 first = int64(blockIdx.x) * kBlock * kInFlight; first < nnz; first += grid_stride() * kInFlight) {
     Value values[kInFlight];
     Index columns[kInFlight];

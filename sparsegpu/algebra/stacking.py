@@ -28,43 +28,59 @@ class BlockRow(NamedTuple):
     blocks: list[tuple[int, Entries]]  # each with its first column, from the left
 
 
-def _place_on_cpu(_: LaunchContext, block: Entries, first_column: int, shifts: Any, arrays: tuple[Any, ...]) -> None:
-    (pattern, values), (new_values, new_indices, _indptr) = block, arrays
+class _Place(NamedTuple):
+    """Where a block goes. `shifts` says how far its entries move: one number, or one for each row."""
+
+    top: int
+    first_column: int
+    shifts: Any
+
+
+def _place_on_cpu(_: LaunchContext, block: Entries, place: _Place, arrays: tuple[Any, ...]) -> None:
+    (pattern, values), (top, first_column, shifts), (new_values, new_indices, indptr) = block, place, arrays
+    if isinstance(shifts, int):
+        indptr[top : top + len(pattern.indptr)] = pattern.indptr.astype(INT64) + shifts
     to = np.arange(pattern.nnz) + (shifts if isinstance(shifts, int) else shifts.repeat(np.diff(pattern.indptr)))
     new_values[to], new_indices[to] = values, pattern.indices.astype(INT64) + first_column
 
 
 @with_cpu_twin(_place_on_cpu)
-def _place(context: LaunchContext, block: Entries, first_column: int, shifts: Any, arrays: tuple[Any, ...]) -> None:
-    """`shifts` says how far the entries move: one number, or one for each row."""
-    (pattern, values), by_row = block, not isinstance(shifts, int)
-    if not (by_row or first_column):
-        for source, target in zip((values, pattern.indices), arrays, strict=False):
-            copy(context, view_of(source), view_of(target).sliced(slice(shifts, shifts + pattern.nnz)))
-        return
-    instance = PLACE_BLOCK(values.dtype, *pattern.index_types, *(array.dtype for array in arrays))
-    place = Launch(instance, grid_for(pattern.nnz, 4 * BLOCK), new_values=arrays[0], new_indices=arrays[1])
-    moves = {"shifts": shifts, "shift": 0} if by_row else {"shifts": None, "shift": shifts}
-    place(context, structure=marked(context, pattern, by_row), values=values, first_column=first_column, **moves)
+def _place(context: LaunchContext, block: Entries, place: _Place, arrays: tuple[Any, ...]) -> None:
+    """A block with one shift has its rows to itself, and writes their part of the new indptr too."""
+    (pattern, values), (top, first_column, shifts), (new_values, new_indices, indptr) = block, place, arrays
+    rows, by_row = pattern.shape[0], not isinstance(shifts, int)
+    instance = PLACE_BLOCK(values.dtype, *pattern.index_types, new_values.dtype, new_indices.dtype, indptr.dtype)
+    Launch(instance, grid_for(max(pattern.nnz, rows), 4 * BLOCK))(
+        context,
+        structure=marked(context, pattern, by_row),
+        values=values,
+        shifts=shifts if by_row else 0,
+        shift=0 if by_row else shifts,
+        first_column=first_column,
+        rows=rows,
+        new_starts=indptr.data.ptr + top * indptr.itemsize,
+        new_values=new_values,
+        new_indices=new_indices,
+    )
 
 
 def assembled(context: LaunchContext, block_rows: Sequence[BlockRow], width: int, dtype: DType) -> Entries:
-    xp, height = context.device.xp, sum(row.height for row in block_rows)
-    nnz = sum(pattern.nnz for row in block_rows for _, (pattern, _) in row.blocks)
-    indptr = xp.ndarray(height + 1, index_type(nnz, height))
+    xp, height = context.device.xp, sum([row.height for row in block_rows])
+    counts = [sum([block[0].nnz for _, block in row.blocks]) for row in block_rows]
+    indptr = xp.ndarray(height + 1, index_type(nnz := sum(counts), height))
     arrays, top, before = (xp.ndarray(nnz, dtype), xp.ndarray(nnz, index_type(width)), indptr), 0, 0
-    for own_height, blocks in block_rows:
+    for (own_height, blocks), count in zip(block_rows, counts, strict=True):
         if len(blocks) == 1:
-            _place(context, blocks[0][1], blocks[0][0], before, arrays)
-        starts = indptr[top : (top := top + own_height) + 1]
-        starts.fill(before)
-        for _, (pattern, _) in blocks:
-            starts += pattern.indptr
-            before += pattern.nnz
-        cursors = starts[:-1]
-        for first_column, block in blocks if len(blocks) > 1 else ():
-            _place(context, block, first_column, shifts := cursors - block[0].indptr[:-1], arrays)
-            cursors = shifts + block[0].indptr[1:]
+            _place(context, blocks[0][1], _Place(top, blocks[0][0], before), arrays)
+        else:
+            (starts := indptr[top : top + own_height + 1]).fill(before)
+            for _, (pattern, _) in blocks:
+                starts += pattern.indptr
+            ends = starts[:-1]  # of what has been placed in each row
+            for number, (first_column, block) in enumerate(blocks, 1):
+                _place(context, block, _Place(top, first_column, shifts := ends - block[0].indptr[:-1]), arrays)
+                ends = shifts + block[0].indptr[1:] if number < len(blocks) else None
+        top, before = top + own_height, before + count
     if all(len(row.blocks) == 1 for row in block_rows):  # so nothing waits for the copies
         lengths = stacked([row.blocks[0][1][0].lengths for row in block_rows])
     else:

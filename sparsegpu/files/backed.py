@@ -128,7 +128,7 @@ def sparse_rows(group: Any, name: str, shape: Any, transposed: bool) -> Backed:
         raise ValueError(f"{group.name} lacks the vector {missing[0]}")
     extents = checked_shape(checked_integers(np.asarray(shape), "shape").tolist())
     stored = extents[::-1] if transposed else extents
-    data, indices = _slab(group["data"], name), _slab(group["indices"], name, True)
+    data, indices = _slab(_vector(group, "data", name), name), _slab(_vector(group, "indices", name), name, True)
     if len(data) != len(indices):
         raise ValueError(f"data has {len(data)} elements, but indices has {len(indices)}")
     if len(offsets := _slab(group["indptr"], name)) != stored[0] + 1:
@@ -148,6 +148,15 @@ def dense_rows(array: Any, name: str) -> Backed:
 def check_open(node: Any) -> None:
     if hasattr(node, "id") and not node.id.valid:
         raise ValueError("the file of the backed matrix has been closed")
+
+
+def _vector(group: Any, key: str, name: str) -> Any:
+    """HDF5's cache of chunks doubles the time of a vector that is read once. A dense matrix can't do without it."""
+    if not hasattr(group, "id"):
+        return group[key]
+    h5py = required("h5py", name)
+    (access := h5py.h5p.create(h5py.h5p.DATASET_ACCESS)).set_chunk_cache(1, 0, 1)
+    return h5py.Dataset(h5py.h5d.open(group.id, key.encode(), access), readonly=group.file.mode == "r")
 
 
 def _slab(array: Any, name: str, is_index: bool = False) -> Slab:

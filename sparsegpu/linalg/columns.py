@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from sparsegpu.dense import call, engine
+from sparsegpu.dense.elementwise.copy import on_device
 from sparsegpu.dense.tiles import Binary, Factor, Unary
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View, view_of
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.replay import Recorder, Replays, replayed
-from sparsegpu.runtime.transfer.direct import receive, send
+from sparsegpu.runtime.transfer.direct import receive
 
 _SAFE = 1e140  # a norm within this factor of 1 has lost nothing to the range of its squares
 _replays: Replays = {}
@@ -23,13 +24,6 @@ def on_host(context: LaunchContext, array: Any) -> Any:
     array, found = cupy.ascontiguousarray(array), np.empty(array.shape, array.dtype)
     receive(context, array.data.ptr, found)
     return found.astype(dtypes.precise(found.dtype), copy=False)
-
-
-@with_cpu_twin(lambda _, array, dtype: np.ascontiguousarray(array, dtype))
-def on_device(context: LaunchContext, array: Any, dtype: Any) -> Any:
-    array = np.ascontiguousarray(array, dtype)
-    send(context, array, (target := cupy.ndarray(array.shape, dtype)).data.ptr)
-    return target
 
 
 def _reduced(context: LaunchContext, arrays: tuple[Any, ...], operator: Binary) -> Any:

@@ -8,10 +8,11 @@ import numpy as np
 
 from sparsegpu.algebra.reducing.lines import Lines, Order, Summand
 from sparsegpu.algebra.reducing.reducing import extremes, sums
+from sparsegpu.dense.elementwise.copy import converted
 from sparsegpu.dense.tiles import Binary
 from sparsegpu.matrix.csr import CSRArray
 from sparsegpu.matrix.methods.operands import UnsupportedError, delivered
-from sparsegpu.matrix.methods.statistics import checked_axis, converted, lines_of
+from sparsegpu.matrix.methods.statistics import checked_axis, lines_of
 from sparsegpu.runtime import dtypes
 
 

@@ -216,7 +216,7 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
     def __getitem__(self, key: Any) -> Any:
         """A copy of some rows and columns; or one element, or a dense vector of those at pairs of indices."""
         keys = key if isinstance(key, tuple) else (key,)
-        return self._wrapped(select(self._oriented, [self._operand(it) for it in keys]))
+        return self._wrapped(select(self._oriented, [it if type(it) is slice else self._operand(it) for it in keys]))
 
     def __iter__(self) -> Iterator["CSRArray"]:
         return map(self.__getitem__, range(self.shape[0]))
@@ -322,7 +322,9 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
         return self._storage.expose()
 
     def _operand(self, other: Any) -> Any:
-        return on_one_device([self, other], OTHER)[1] if is_matrix(other) else readable(other)
+        if not is_matrix(other):
+            return readable(other)
+        return on_one_device([other], OTHER, self._storage.device)[0]
 
     def _wrapped(self, result: Any) -> Any:
         return wrap(result) if isinstance(result, Storage) else result
@@ -357,16 +359,16 @@ def is_matrix(operand: Any) -> bool:
     return isinstance(operand, CSRArray) or is_sparse(operand)
 
 
-def on_one_device(sources: list[Any], name: str) -> list[Sparse]:
-    """Those that are no `CSRArray` become one, on the device of those that are."""
-    devices = list(dict.fromkeys(it.device for it in sources if isinstance(it, CSRArray)))
-    if len(devices) > 1:
-        raise ValueError(f"{name} is on {devices[1]}, but the matrix is on {devices[0]}")
+def on_one_device(sources: list[Any], name: str, device: Device | None = None) -> list[Sparse]:
+    """Those that are no `CSRArray` become one, on `device` or else on the device of those that are."""
+    for source in sources:
+        if isinstance(source, CSRArray) and source._storage.device is not (device := device or source._storage.device):
+            raise ValueError(f"{name} is on {source.device}, but the matrix is on {device}")
     matrices = []
     for source in sources:
-        matrices.append(source if isinstance(source, CSRArray) else CSRArray(source, device=next(iter(devices), None)))
-        devices.append(matrices[-1].device)
-    return [matrix._oriented for matrix in matrices]
+        matrices.append((source if isinstance(source, CSRArray) else CSRArray(source, device=device))._oriented)
+        device = matrices[-1].storage.device
+    return matrices
 
 
 def checked_matrix(matrix: Any, name: str) -> CSRArray:

@@ -213,6 +213,26 @@ class StandaloneContext(LaunchContext):
         super().__exit__(kind, error, traceback)
 
 
+class WaitingContext(LaunchContext):
+    """For work that is complete on exit, and so can't be captured."""
+
+    def __enter__(self) -> LaunchContext:
+        super().__enter__()
+        try:
+            self.refuse_capture("only products with a dense operand can be")
+        except RuntimeError as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if not error:
+                self.synchronize()
+        finally:
+            super().__exit__(kind, error, traceback)
+
+
 class CpuContext(LaunchContext):
     """Work on the CPU is done at once, so there is nothing to order, keep alive or wait for."""
 

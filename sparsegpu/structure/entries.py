@@ -10,24 +10,29 @@ from sparsegpu.runtime.arrays import View
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import DType
-from sparsegpu.runtime.jit.kernels import WARP, Launch, grid_for, kernel_template
+from sparsegpu.runtime.jit.kernels import WARP, Launch, grid_for, kernel_template, power_of_two, step_for
 from sparsegpu.structure.pattern import Entries, Pattern, entry_rows, index_type, row_table
 from sparsegpu.structure.row_lengths import RowLengths
 from sparsegpu.structure.validation import measure
 
 MARK_ROWS, FIND_ENTRIES = kernel_template(__file__, "mark_rows"), kernel_template(__file__, "find_entries")
+_MARK_FIELDS = "indptr", "marks", "count", "rows", "nnz"
 
 
 def _marks(context: LaunchContext, pattern: Pattern) -> Any:
     marks = cupy.ndarray(-(-pattern.nnz // WARP) + 1, pattern.indptr.dtype)
-    mark = Launch(MARK_ROWS(marks.dtype), grid_for(len(marks)), count=len(marks), rows=pattern.shape[0])
-    mark(context, indptr=pattern.indptr, marks=marks, nnz=pattern.nnz)
+    mark = step_for(context.device, MARK_ROWS(marks.dtype), power_of_two(grid_for(len(marks))[0]), _MARK_FIELDS)
+    mark(context.stream, (pattern.indptr.data.ptr, marks.data.ptr, len(marks), pattern.shape[0], pattern.nnz))
     return marks
 
 
-def marked(context: LaunchContext, pattern: Pattern, has_rows: bool = True) -> dict[str, Any]:
-    """`Marked` in searching.cuh. Without `has_rows`, it can't tell an entry's row."""
-    marks = row_table(context, pattern, _marks) if has_rows else None
+def marked(context: LaunchContext, pattern: Pattern, has_rows: bool = True, keeps: bool = False) -> dict[str, Any]:
+    """`Marked` in searching.cuh. Without `has_rows`, it can't tell an entry's row.
+
+    It `keeps` the marks with the pattern, for a call that is replayed. Any other makes them quicker than it could that.
+    """
+    marks = row_table(context, pattern, _marks) if keeps else _marks(context, pattern) if has_rows else None
+    context.held.append(marks)
     return {"indices": pattern.indices, "indptr": pattern.indptr, "marks": marks, "nnz": pattern.nnz}
 
 

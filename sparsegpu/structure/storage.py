@@ -1,15 +1,13 @@
 """A pattern with its values, and the rule that keeps a transposed product from using stale ones."""
 
-import contextlib
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from sparsegpu.dense.elementwise.copy import copy, copy_to, packed
 from sparsegpu.runtime.arrays import CUPY, Library, View, view_of
-from sparsegpu.runtime.context import LaunchContext, open_context
+from sparsegpu.runtime.context import LaunchContext, WaitingContext, open_context
 from sparsegpu.runtime.devices import CPU
 from sparsegpu.runtime.replay import Recorder, Replays
 from sparsegpu.structure.pattern import Cache, Entries, Held, Pattern, made_to_last
@@ -86,12 +84,14 @@ class Storage:
             vars(pattern).setdefault("replayers", weakref.WeakSet()).add(self)
         return recorder
 
-    def context(self, library: Library = CUPY, *others: Library) -> LaunchContext:
+    def context(
+        self, library: Library = CUPY, *others: Library, kind: type[LaunchContext] = LaunchContext
+    ) -> LaunchContext:
         """A context that is ordered with any stream on which the values may be written."""
         self.check_borrowed()
         others += self.writers
         others = () if others == (library,) else tuple([it for it in others if it is not library])
-        context = open_context(self.device, library, *others)
+        context = open_context(self.device, library, *others, kind=kind)
         context.reserve = self.reserved
         return context
 
@@ -99,18 +99,16 @@ class Storage:
         for borrowed in self.pattern.borrowed + self.values.borrowed:
             borrowed.check()
 
-    @contextlib.contextmanager
-    def working(self, *inputs: object) -> Iterator[LaunchContext]:
+    def working(self, *inputs: object) -> LaunchContext:
         """For work in the array namespace that is complete on exit. It follows any views and storages given."""
-        libraries = [view.library for view in inputs if isinstance(view, View) and view.device == self.device]
+        libraries: list[Library] = []
         for other in inputs:
             if isinstance(other, Storage):
                 other.check_borrowed()
                 libraries += other.writers
-        with self.context(CUPY, *libraries) as context:
-            context.refuse_capture("only products with a dense operand can be")
-            yield context
-            context.synchronize()
+            elif isinstance(other, View) and other.device is self.device:
+                libraries.append(other.library)
+        return self.context(CUPY, *libraries, kind=WaitingContext)
 
     def entries(self, transposed: bool) -> Entries:
         """The pattern and its contiguous values, to be read while `working`."""

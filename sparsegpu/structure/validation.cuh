@@ -2,8 +2,8 @@
 //
 // Threads take turns over the entries, then over the rows. Columns are sorted and distinct exactly when
 // every entry that is not above its predecessor starts a row, so both kinds are counted and compared.
-// With `measures_only`, no index is read. The last block to end hands the report to the host, and leaves
-// zeros for the next launch.
+// With `measures_only`, no index is read; with no `indptr` and no rows, only the indices are. The last block
+// to end hands the report to the host, and leaves zeros for the next launch.
 #pragma once
 #include "structure/row_lengths.cuh"
 
@@ -31,8 +31,9 @@ __global__ void __launch_bounds__(kBlock) validate(const __grid_constant__ Valid
   if (threadIdx.x == 0) block_falls = block_longest = 0;
   __syncthreads();
 
-  bool fault = !a.measures_only && grid_thread() == 0 && (a.indptr[0] != 0 || a.indptr[a.rows] != a.nnz);
-  if (grid_thread() == 0) atomicAdd(&a.report->nnz, uint64(a.indptr[a.rows]));
+  const bool reads_ends = a.indptr && grid_thread() == 0;
+  bool fault = reads_ends && !a.measures_only && (a.indptr[0] != 0 || a.indptr[a.rows] != a.nnz);
+  if (reads_ends) atomicAdd(&a.report->nnz, uint64(a.indptr[a.rows]));
   int64 falls = 0, longest = 0;
 
   constexpr int kInFlight = 8;

@@ -4,20 +4,21 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from sparsegpu.runtime.context import LaunchContext, Step, open_context, with_cpu_twin
+from sparsegpu.runtime.context import LaunchContext, open_context, with_cpu_twin
 from sparsegpu.runtime.devices import CPU, Device
 from sparsegpu.runtime.driver import checked, cuda
-from sparsegpu.runtime.dtypes import INT32, DType
-from sparsegpu.runtime.jit.kernels import BLOCK, Launch, kernel_template
+from sparsegpu.runtime.dtypes import INT32
+from sparsegpu.runtime.jit.kernels import BLOCK, kernel_template, step_for
 from sparsegpu.runtime.lifetimes import outside_capture
 from sparsegpu.structure.pattern import Pattern, index_type
 from sparsegpu.structure.row_lengths import FIRST_BUCKET, LENGTH_BUCKETS, RowLengths
 
 VALIDATE = kernel_template(__file__, "validate")
+_FIELDS = "indices", "indptr", "report", "on_host", "rows", "columns", "nnz", "measures_only"
 _REPORT = struct.Struct(f"{5 + LENGTH_BUCKETS}q")  # `Report` in validation.cuh
 _PORTABLE_AND_MAPPED = 3  # flags of cuMemHostAlloc
 
@@ -84,45 +85,49 @@ class _Report:
 _idle_reports: dict[Device, list[_Report]] = {}  # only ever as many as were once in use together
 
 
-@functools.lru_cache(maxsize=256)
-def _step(device: Device, index: DType, offset: DType, blocks: int) -> Step:
-    names = "indices", "indptr", "report", "on_host", "rows", "columns", "nnz", "measures_only"
-    return Launch(VALIDATE(index, offset), (blocks, 1, 1)).as_step(device, names)
-
-
 def validate(context: LaunchContext, indices: Any, indptr: Any, shape: tuple[int, int]) -> Callable[[], Validation]:
     """Starts on it. The function that this gives waits for the context's stream, and may raise a ValueError."""
     if context.device is CPU:
         return functools.partial(_validate_on_cpu, indices, indptr, shape)
-    return _start(context, indices, indptr, shape)
+    verdict = _start(context, indices, indptr, shape)
+    return lambda: verdict() or _validate_on_cpu(indices.get(), indptr.get(), shape)  # which can say what is wrong
 
 
 @with_cpu_twin(_measure_on_cpu)
 def measure(context: LaunchContext, indptr: Any) -> RowLengths:
     """For an `indptr` of our own making. It waits for the context's stream."""
-    return _start(context, None, indptr, (len(indptr) - 1, 0))().lengths
+    return cast(Validation, _start(context, None, indptr, (len(indptr) - 1, 0))()).lengths
 
 
-def _start(context: LaunchContext, indices: Any, indptr: Any, shape: tuple[int, int]) -> Callable[[], Validation]:
+@with_cpu_twin(
+    lambda _, indices, extent: bool((np.diff(indices.clip(-1, extent), prepend=-1, append=extent) > 0).all())
+)
+def ascend(context: LaunchContext, indices: Any, extent: int) -> bool:
+    """Whether they are distinct, sorted and in range. It waits for the context's stream."""
+    found = _start(context, indices, None, (0, extent))()
+    return bool(found and found.canonical)
+
+
+def _start(
+    context: LaunchContext, indices: Any, indptr: Any, shape: tuple[int, int]
+) -> Callable[[], Validation | None]:
+    """The verdict is None for a fault."""
     context.refuse_capture("it validates a matrix, and waits for the verdict")
     (rows, columns), idle = shape, _idle_reports.setdefault(context.device, [])
     address, nnz, index = (0, 0, INT32) if indices is None else (indices.data.ptr, len(indices), indices.dtype)
+    starts, offset = (0, index) if indptr is None else (indptr.data.ptr, indptr.dtype)
     try:
         report = idle.pop()
     except IndexError:
         report = _Report(context)
     threads = min(max(rows, nnz // 8), context.device.hardware.threads - 1)
-    check = _step(context.device, index, indptr.dtype, threads // BLOCK + 1)
-    check(
-        context.stream, (address, indptr.data.ptr, report.counters, report.on_host, rows, columns, nnz, indices is None)
-    )
+    check = step_for(context.device, VALIDATE(index, offset), threads // BLOCK + 1, _FIELDS)
+    check(context.stream, (address, starts, report.counters, report.on_host, rows, columns, nnz, indices is None))
 
-    def verdict() -> Validation:
+    def verdict() -> Validation | None:
         context.synchronize()
         found = _REPORT.unpack(report.memory)
         idle.append(report)
-        if found[0]:  # the host's check can say what is wrong
-            return _validate_on_cpu(indices.get(), indptr.get(), shape)
-        return Validation(found[1] == 0, RowLengths(rows, found[2], found[3], found[4:-1]))
+        return None if found[0] else Validation(found[1] == 0, RowLengths(rows, found[2], found[3], found[4:-1]))
 
     return verdict

@@ -29,10 +29,27 @@ def test_a_merge(device, join, pair):
     assert_entries(join(*(sg.CSRArray(it, device=device) for it in pair)), join(*pair))
 
 
+@pytest.mark.parametrize("gap", [125, 126, 127, 128, 255, 256])
+@pytest.mark.parametrize("join", [operator.sub, operator.mul])
+def test_a_merge_of_entries_with_many_of_the_other_matrix_between_them(device, join, gap):
+    few = np.zeros((3, 900), "float32")
+    few[:, [0, gap, gap + 1, 2 * gap + 5]] = 7, 9, 11, 13
+    pair = [scipy.sparse.csr_array(it) for it in (few, np.float32(1) + np.arange(2700, dtype="float32").reshape(3, -1))]
+    for own in pair, pair[::-1]:
+        assert_entries(join(*(sg.CSRArray(it, device=device) for it in own)), join(*own))
+
+
 def test_filters(device):
     matrix = sg.CSRArray(A, device=device)
     assert_entries(matrix > 0.5, A > 0.5)
-    for key in np.s_[:, 33:700], np.s_[:, ::3], np.s_[:, [-1, 5, 5]], np.s_[:, []]:
+    for key in (
+        np.s_[:, 33:700],
+        np.s_[:, ::3],
+        np.s_[:, [-1, 5, 5]],
+        np.s_[:, []],
+        np.s_[:, [0, 799]],
+        np.s_[:, [-3, 7]],
+    ):
         assert_entries(matrix[key], A[key])
     for k in -(10**30), -3, 0, 400, 10**30:
         assert_entries(sg.triu(matrix, k), scipy.sparse.triu(A, max(-99, min(k, 999))))
@@ -53,6 +70,8 @@ def test_stacks(device, monkeypatch):
     for name in "vstack", "hstack", "block_diag":
         assert_entries(getattr(sg, name)([a, empty, b, a]), getattr(scipy.sparse, name)([A, EMPTY, B, A]))
     assert_entries(sg.block_array([[a, None, b], [b, a, None]]), scipy.sparse.block_array([[A, None, B], [B, A, None]]))
+    with_gaps = [[a[:0], None], [None, b], [empty, empty], [a, None]]
+    assert_entries(sg.block_array(with_gaps), scipy.sparse.block_array([[None, B], [EMPTY, EMPTY], [A, None]]))
     assert_entries(sg.kron(a[:5], b[:, :9]), scipy.sparse.kron(A[:5], B[:, :9], "csr"))
     for order in "CF":
         assert_entries(a.reshape(125, -1, order=order), A.reshape((125, -1), order=order))

@@ -52,7 +52,7 @@ from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.dtypes import FLOAT32, INT32, INT64
 from sparsegpu.runtime.jit import compiler, disk_cache
 from sparsegpu.runtime.jit.kernels import template
-from sparsegpu.structure import entries, validation
+from sparsegpu.structure import accumulation, entries, validation
 from sparsegpu.structure.ordering import communities, row_order
 from sparsegpu.structure.transposition import column_sort, transposition
 
@@ -139,7 +139,8 @@ def algebra_instances():
         for fold in total, least:
             yield from (columns.ADD_TO_COLUMNS(*fold, False), columns.FINISH_COLUMNS(*fold))
         yield from (columns.ADD_TO_COLUMNS(*total, True), row_folds.FOLD_CHUNKS(*total, index))
-        yield from (bands.ADD_BANDS(*total, index), bands.JOIN_BANDS(*total, index))
+        yield from (kernel(*total, index, index == INT32) for kernel in (bands.ADD_BANDS, bands.JOIN_BANDS))
+        yield from (accumulation.TOTAL_SPANS(index), accumulation.SCAN_SPANS(index))
         yield row_folds.FOLD_ROWS(template("Extreme", "Order<6, false>", dtype, True), dtype, INT64, index, index)
         types = template("FactorTypes", dtype, sums, *[index] * 4)
         yield from (to_dense.ADD_SLABS(types, dtype, index == INT64), to_dense.MIRROR(dtype))

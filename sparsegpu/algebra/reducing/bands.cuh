@@ -8,6 +8,23 @@
 constexpr int kBandThreads = 1024;
 constexpr int kRowCost = 64;  // the entries that arrive in the time of a row's barrier
 
+// A column's sum in one band. With kIsPlain it keeps no rounding errors, and takes half the room.
+template <class Fold, bool kIsPlain>
+struct BandSum {
+  Fold fold;
+
+  __device__ void add(decltype(Fold::total) term) { fold.add({term, 0}); }
+  __device__ Fold whole() const { return fold; }
+};
+
+template <class Fold>
+struct BandSum<Fold, true> {
+  decltype(Fold::total) total;
+
+  __device__ void add(decltype(Fold::total) term) { total += term; }
+  __device__ Fold whole() const { return {total, 0}; }
+};
+
 template <class Value, class Out, class Index, class Offset>
 struct BandArguments {
   Terms<Value> terms;
@@ -32,13 +49,14 @@ struct BandArguments {
   }
 };
 
-template <class Fold, class Value, class Out, class Index, class Offset>
+template <class Fold, class Value, class Out, class Index, class Offset, bool kIsPlain>
 __global__ void __launch_bounds__(kBandThreads) add_bands(const __grid_constant__ BandArguments<Value, Out, Index, Offset> a) {
   using Total = decltype(Fold::total);
+  using Kept = BandSum<Fold, kIsPlain>;
   constexpr int kInFlight = 4, kSummand = Fold::kTerms;
   constexpr int kNoColumn = 1 << 30;
   __shared__ uint64 counts[2][kBandThreads / kWarp];
-  Fold* const sums = dynamic_shared_memory<Fold>();
+  Kept* const sums = dynamic_shared_memory<Kept>();
   const int low = blockIdx.x * a.slab, width = min(a.slab, int(a.columns - low));
   const int64 begin = a.indptr[a.first_row_of(blockIdx.y)];
   const int count = int(a.indptr[a.first_row_of(blockIdx.y + 1)] - begin), lane = threadIdx.x % kWarp;
@@ -83,25 +101,25 @@ __global__ void __launch_bounds__(kBandThreads) add_bands(const __grid_constant_
       for (int run = 0; run <= last; ++run) {
         if (run) __syncthreads();
         if (run == turn) {
-          Fold sum = sums[places[n]];
-          sum.add({terms[n], 0});
+          Kept sum = sums[places[n]];
+          sum.add(terms[n]);
           sums[places[n]] = sum;
         }
       }
     }
   }
   __syncthreads();
-  Fold* const partials = static_cast<Fold*>(a.partials) + blockIdx.y * a.columns + low;
+  Kept* const partials = static_cast<Kept*>(a.partials) + blockIdx.y * a.columns + low;
   for (int at = threadIdx.x; at < width; at += kBandThreads) partials[at] = sums[at];
 }
 
 // A team of lanes owns a column.
-template <class Fold, class Value, class Out, class Index, class Offset>
+template <class Fold, class Value, class Out, class Index, class Offset, bool kIsPlain>
 __global__ void __launch_bounds__(kBlock) join_bands(const __grid_constant__ BandArguments<Value, Out, Index, Offset> a) {
   const int64 column = grid_thread() / a.team, member = threadIdx.x % a.team;
-  const Fold* const partials = static_cast<Fold*>(a.partials) + column;
+  const auto* const partials = static_cast<BandSum<Fold, kIsPlain>*>(a.partials) + column;
   Fold sum = {};
-  add_items(sum, member, column < a.columns ? a.bands : 0, a.team, [&](int64 band) { return partials[band * a.columns]; });
+  add_items(sum, member, column < a.columns ? a.bands : 0, a.team, [&](int64 band) { return partials[band * a.columns].whole(); });
   add_across(sum, a.team);
   if (member == 0 && column < a.columns) sum.finish(a, column, 0, 0);
 }

@@ -25,7 +25,7 @@ def _run(context: LaunchContext, lines: Lines, fold: Fold) -> None:
         return
     if not (lines.pattern and lines.are_columns):
         fold_rows(context, lines, fold)
-    elif fold.total is not None and bands.suits(lines.pattern):
+    elif fold.total is not None and bands.suits(lines.pattern, fold):
         bands.sum_bands(context, lines.pattern, fold)
     else:
         fold_columns(context, lines.pattern, fold)

@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import scipy
 
-from sparsegpu.dense.elementwise.copy import start_copy
+from sparsegpu.dense.elementwise.copy import converted
 from sparsegpu.runtime import dtypes
-from sparsegpu.runtime.arrays import view_of
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.dtypes import BOOL, DType
 from sparsegpu.runtime.jit.compiler import Instance
@@ -60,10 +59,7 @@ class Factors(NamedTuple):
 
 def factors_of(context: LaunchContext, left: Entries, right: Entries, is_gram: bool, dtype: Any = None) -> Factors:
     dtype = dtypes.product_type(left[1].dtype, right[1].dtype) if dtype is None else dtype
-    left, right = (
-        (pattern, values if values.dtype == dtype else start_copy(context, view_of(values), dtype))
-        for pattern, values in (left, right)
-    )
+    left, right = ((pattern, converted(context, values, dtype)) for pattern, values in (left, right))
     return Factors(left, right, is_gram)
 
 

@@ -15,6 +15,7 @@ from sparsegpu.runtime.driver import cupy, is_out_of_gpu_memory
 from sparsegpu.runtime.dtypes import BOOL, INT32, INT64, DType
 from sparsegpu.runtime.jit.kernels import BLOCK, WARP, Launch, compile_ahead, grid_for, kernel_template, power_of_two
 from sparsegpu.runtime.transfer.direct import receive
+from sparsegpu.structure.accumulation import accumulate
 from sparsegpu.structure.entries import derived, no_entries, with_lengths
 from sparsegpu.structure.ordering.row_order import row_order_of
 from sparsegpu.structure.pattern import Entries, Pattern, index_type
@@ -82,8 +83,7 @@ def _multiply(context: LaunchContext, factors: Factors) -> Entries:
     fields = {"factors": factors.fields(), "work": work, "indptr": indptr}
     for launch in counting:
         launch(context, **fields, indices=None, values=None, has_zeros=None)
-    indptr.cumsum(dtype=indptr.dtype, out=indptr)
-    lengths = measure(context, indptr)
+    lengths = measure(context, accumulate(context, indptr))
 
     with _room_for("", lengths.nnz, factors):
         values, indices = cupy.ndarray(lengths.nnz, dtype), cupy.ndarray(lengths.nnz, index)
@@ -115,7 +115,7 @@ def _work(context: LaunchContext, factors: Factors, least_entries: Any) -> Any:
     rows, team = factors.shape[0], min(WARP, power_of_two(factors.left[0].lengths.mean / 4))
     count = Launch(COUNT_TERMS(factors.types()), grid_for(rows, BLOCK // team), team=team)
     count(context, factors=factors.fields(), work=(work := cupy.ndarray(rows + 1, INT64)), least_entries=least_entries)
-    return work.cumsum(dtype=INT64, out=work)
+    return accumulate(context, work)
 
 
 def _tiers(context: LaunchContext, factors: Factors, work: Any, terms: RowLengths) -> _Tiers:

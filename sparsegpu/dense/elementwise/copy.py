@@ -112,9 +112,21 @@ def start_copy(context: LaunchContext, source: View, dtype: DType) -> Any:
     if context.device is CPU or source.device not in (CPU, context.device):
         return copy_to(source, context.device, dtype)
     context.refuse_capture("it makes a lasting copy")
-    array = cupy.ndarray(source.shape, dtype)
     if source.device is CPU:
-        send(context, np.ascontiguousarray(source.owner, dtype), view_of(array).pointer)
-    else:
-        copy(context, source, view_of(array))
+        return on_device(context, source.owner, dtype)
+    copy(context, source, view_of(array := cupy.ndarray(source.shape, dtype)))
     return array
+
+
+@with_cpu_twin(lambda _, array, dtype: np.asarray(array, dtype, order="C"))
+def on_device(context: LaunchContext, array: Any, dtype: Any) -> Any:
+    """A NumPy array, in C order on the context's device."""
+    array = np.asarray(array, dtype, order="C")
+    send(context, array, (target := cupy.ndarray(array.shape, dtype)).data.ptr)
+    return target
+
+
+def converted(context: LaunchContext, array: Any, dtype: DType) -> Any:
+    """An array of our own making itself, if it has the type; or else as `start_copy` gives it."""
+    array = np.asarray(array) if isinstance(array, np.generic) else array
+    return array if array.dtype == dtype else start_copy(context, view_of(array), dtype)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsegpu.linalg.columns import on_device, on_host
+from sparsegpu.dense.elementwise.copy import on_device
+from sparsegpu.linalg.columns import on_host
 from sparsegpu.runtime.context import LaunchContext, Step, with_cpu_twin
 from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.driver import cupy

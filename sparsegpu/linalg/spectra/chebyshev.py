@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsegpu.linalg.columns import on_device
+from sparsegpu.dense.elementwise.copy import on_device
 from sparsegpu.linalg.spectra.blocks import Space, blend
 from sparsegpu.runtime.dtypes import FLOAT64
 

@@ -1,7 +1,7 @@
 """Some eigenpairs of a sparse Hermitian matrix."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,11 +23,9 @@ def eigenpairs(products: Products, k: int, which: str, tolerance: float, rng: np
     matrix, dtype, wide = products.matrix, products.dtype, dtypes.precise(products.dtype)
 
     def in_single(norm: float) -> Callable[[Any], Any]:
-        assert isinstance(matrix, CSRArray)
         single = np.dtype("complex64" if dtype.kind == "c" else "float32")
-        scaled = mapped(
-            matrix._oriented, lambda own, values: joined(own, values, Arithmetic.DIVIDE, norm, wide, single)
-        )
+        oriented = cast(CSRArray, matrix)._oriented
+        scaled = mapped(oriented, lambda own, values: joined(own, values, Arithmetic.DIVIDE, norm, wide, single))
         return wrap(scaled, is_copy=False).__matmul__
 
     problem = Hermitian(matrix.shape[0], products.forward, in_single if isinstance(matrix, CSRArray) else None)

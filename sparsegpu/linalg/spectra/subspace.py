@@ -242,8 +242,6 @@ class _Search:
 
 def _whitening(gram: Any) -> Any:
     """The inverse of its Cholesky factor; None if the columns are too near to being dependent."""
-    try:
-        inverse = np.linalg.inv(np.linalg.cholesky(gram))
-    except np.linalg.LinAlgError:
-        return None
-    return inverse if abs(inverse).max() < _DEPENDENT else None
+    factorise, invert = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), [gram])
+    factor, has_failed = factorise(gram, lower=True)
+    return None if has_failed or not abs(inverse := invert(factor, lower=True)[0]).max() < _DEPENDENT else inverse

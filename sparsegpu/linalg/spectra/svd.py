@@ -75,7 +75,7 @@ def _by_gram(products: Products, space: Space, k: int) -> Triplets | None:
         means = gram.mean(axis=1)
         gram -= means[:, None] + means - means.mean()
     rounding = _GRAM_ROUNDING * trace
-    upper = min(norm, float(space.xp.linalg.norm(gram))) + rounding
+    upper = (min(norm, float(space.xp.linalg.norm(gram))) if products.center else norm) + rounding
     problem = Hermitian(len(gram), gram.__matmul__, bounds=(-rounding, upper), square=gram)
     squares, short = extreme_pairs(space, problem, Wanted(k, "LA", tolerance / 4, rounding / upper))
     if squares[-1] * tolerance / 4 < 2 * rounding:

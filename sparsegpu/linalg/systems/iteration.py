@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsegpu.linalg.columns import on_device, on_host
+from sparsegpu.dense.elementwise.copy import on_device
+from sparsegpu.linalg.columns import on_host
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.devices import CPU

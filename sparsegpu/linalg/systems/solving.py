@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from sparsegpu.dense import call
-from sparsegpu.dense.elementwise.copy import copy, start_copy
-from sparsegpu.linalg.columns import column_norms, on_device
+from sparsegpu.dense.elementwise.copy import converted, copy, on_device, start_copy
+from sparsegpu.linalg.columns import column_norms
 from sparsegpu.linalg.systems.iteration import (
     BROKEN_DOWN,
     RUNNING,
@@ -121,11 +121,8 @@ def _refined(
     """`b` is in double precision, and `x` of the system's type or None."""
     xp, A = context.device.xp, system.matrix
 
-    def converted(array: Any, dtype: DType) -> Any:
-        return array if array.dtype == dtype else start_copy(context, view_of(array), dtype)
-
     def miss() -> tuple[Any, Any]:
-        residual = b - A._computed(A @ converted(x, b.dtype))
+        residual = b - A._computed(A @ converted(context, x, b.dtype))
         return residual, column_norms(context, residual)
 
     # M·r is updated too, and a run must end before its drift can pass for a breakdown.
@@ -141,9 +138,10 @@ def _refined(
     while (goes_on := goes_on & (norms > goals)).any() and done < most:
         factors = on_device(context, scales := np.where(goes_on, norms, 1), np.float64)
         shares = np.where(goes_on, np.maximum(_MARGIN * goals / scales, least_share), np.inf)
-        right = converted(xp.where(on_device(context, goes_on, bool), residual / factors, 0), system.dtype)
+        right = converted(context, xp.where(on_device(context, goes_on, bool), residual / factors, 0), system.dtype)
         correction, progress = _run(context, system, right, shares, most - done)
-        x = converted(converted(x, b.dtype) + converted(correction, b.dtype) * factors, system.dtype)
+        x = converted(context, x, b.dtype) + converted(context, correction, b.dtype) * factors
+        x = converted(context, x, system.dtype)
         last, (residual, norms) = norms, miss()
         done += int(progress["iterations"].max())
         is_broken |= (progress["status"] == BROKEN_DOWN) | ~np.isfinite(norms)

@@ -103,6 +103,8 @@ def dense_operand(matrix: Sparse, other: Any) -> tuple[View, tuple[int, ...]]:
 
 def common_shape(own: tuple[int, int], other: tuple[int, ...]) -> tuple[int, ...]:
     """NumPy's own function refuses shapes that are too large to be dense."""
+    if own == other:
+        return own
     padding = len(other) - 2
     pairs = list(zip((1,) * padding + own, (1,) * -padding + other, strict=True))
     if any(a != b and 1 not in (a, b) for a, b in pairs):

@@ -1,16 +1,15 @@
 """Indexing, on the matrix's device. See selection.cuh."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
 
 from sparsegpu.algebra.filtering import adjacent_columns, ascending_columns, compressed
-from sparsegpu.dense.elementwise.copy import copy_to, start_copy
+from sparsegpu.dense.elementwise.copy import copy_to
 from sparsegpu.matrix.methods.operands import IndexTypeError, Sparse, delivered
 from sparsegpu.matrix.methods.reshaping import nonzero
 from sparsegpu.matrix.sources import integer
-from sparsegpu.runtime.arrays import View, as_view, shared, view_of
+from sparsegpu.runtime.arrays import View, as_view, shared
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.driver import cupy
@@ -21,7 +20,7 @@ from sparsegpu.structure.entries import derived, elements
 from sparsegpu.structure.pattern import Entries, Pattern, index_type
 from sparsegpu.structure.row_lengths import LENGTH_BUCKETS, RowLengths
 from sparsegpu.structure.storage import Storage
-from sparsegpu.structure.validation import validate
+from sparsegpu.structure.validation import ascend
 
 _MEASURERS, _ENTRIES_EACH = 1024, 4  # kMeasurers and kEntriesEach
 MEASURE_ROWS, COPY_ROWS = kernel_template(__file__, "measure_rows"), kernel_template(__file__, "copy_rows")
@@ -190,10 +189,8 @@ def _rows(context: LaunchContext, pattern: Pattern, values: Any, rows: Any) -> S
 
 def _columns(context: LaunchContext, entries: Entries, columns: Any) -> Storage:
     xp, extent = context.device.xp, entries[0].shape[1]
-    with contextlib.suppress(ValueError):  # as one row of a matrix, they are canonical if they ascend from 0 or more
-        indptr = start_copy(context, view_of(np.array([0, len(columns)])), INT64)
-        if validate(context, columns, indptr, (1, extent))().canonical:
-            return Storage(*ascending_columns(context, entries, columns))
+    if ascend(context, columns, extent):
+        return Storage(*ascending_columns(context, entries, columns))
     distinct, places = xp.unique(_from_zero(columns, extent, "column"), return_inverse=True)
     # Columns that repeat or change order are rows of the transpose.
     return _rows(context, *Storage(*ascending_columns(context, entries, distinct)).entries(True), places).copied(True)

@@ -10,7 +10,7 @@ from numpy.exceptions import AxisError
 
 from sparsegpu.algebra.reducing.lines import Lines, Order, Summand
 from sparsegpu.algebra.reducing.reducing import extremes, places, sums
-from sparsegpu.dense.elementwise.copy import start_copy
+from sparsegpu.dense.elementwise.copy import converted
 from sparsegpu.matrix.methods.operands import Sparse, delivered, with_toarray
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import view_of
@@ -39,11 +39,6 @@ def lines_of(matrix: Sparse, axis: int | None, as_rows: bool = False) -> Lines:
     are_columns = (axis == 0) != matrix.transposed
     pattern, values = matrix.storage.entries(are_columns and as_rows)
     return Lines(values, pattern, matrix.shape[axis], are_columns and not as_rows)
-
-
-def converted(context: LaunchContext, array: Any, dtype: DType) -> Any:
-    array = np.asarray(array) if isinstance(array, np.generic) else array
-    return array if array.dtype == dtype else start_copy(context, view_of(array), dtype)
 
 
 def total_type(dtype: DType) -> DType:

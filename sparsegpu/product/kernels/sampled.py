@@ -140,7 +140,7 @@ def sample(context: LaunchContext, pattern: Pattern, x: View, y: View, out: View
         "y_step": y.strides[1],
     }
     launch = Launch(instance, (-(-nnz // BLOCK), parts, 1), depth=depth, part_depth=part_depth, **strides)
-    launch(context, structure=marked(context, pattern), x=x, y=y, winners=winners, out=target)
+    launch(context, structure=marked(context, pattern, keeps=True), x=x, y=y, winners=winners, out=target)
     if parts > 1:
         engine.reduce(context, [Factor(target.T)], out, sums)
 
@@ -166,4 +166,4 @@ def _from_whole_product(context: LaunchContext, pattern: Pattern, x: View, y: Vi
         left, right = band.restrided(shape, (x.strides[0], 0, x.strides[1])), y.restrided(shape, (0, *y.strides))
         engine.reduce(context, [Factor(left), Factor(right)], products.sliced(slice(0, shape[0])), dtype)
         place = {"first_row": first, "end_row": first + shape[0], "columns": columns}
-        pick(context, structure=marked(context, pattern), band=products, out=out, **place)
+        pick(context, structure=marked(context, pattern, keeps=True), band=products, out=out, **place)

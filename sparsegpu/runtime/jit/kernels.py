@@ -29,6 +29,7 @@ _KNOWS_PARAMETERS = 12040  # the driver for CUDA 12.4
 Grid = tuple[int, int, int]
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def template(name: str, *arguments: object) -> str:
     """C++ for a template with these types, integers and flags."""
     texts = (dtypes.cuda_name(it) if isinstance(it, np.dtype) else str(it) for it in arguments)
@@ -158,6 +159,12 @@ class Launch:
     def _load(self, device: Device) -> tuple[_Kernel, list[Any]]:
         kernel = self._kernel_on(device)
         return self._loaded.setdefault(device, (kernel, kernel.arguments.converted(self._fixed)))
+
+
+@functools.lru_cache(maxsize=1024)
+def step_for(device: Device, instance: Instance, blocks: int, names: tuple[str, ...]) -> Step:
+    """As `Launch.as_step`, made once. `names` are all the fields."""
+    return Launch(instance, (blocks, 1, 1)).as_step(device, names)
 
 
 @functools.cache

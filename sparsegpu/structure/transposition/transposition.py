@@ -13,6 +13,7 @@ from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import INT64, DType
 from sparsegpu.runtime.jit.kernels import BLOCK, Launch, compile_ahead, grid_for, kernel_template
 from sparsegpu.runtime.lifetimes import Resource
+from sparsegpu.structure.accumulation import accumulate
 from sparsegpu.structure.pattern import Pattern, index_type
 from sparsegpu.structure.transposition.column_sort import ColumnSort, Rows
 from sparsegpu.structure.validation import measure, validated_pattern
@@ -133,7 +134,7 @@ def starts_of(keys: Any, extent: int) -> Any:
         counts = cupy.ndarray(extent + 1, INT64)
         context.zero(counts.data.ptr, counts.nbytes)
         Launch(COUNT_COLUMNS(keys.dtype), grid_for(len(keys)))(context, indices=keys, counts=counts[1:], nnz=len(keys))
-        return counts.cumsum()
+        return accumulate(context, counts)
 
 
 def _by_chunks(context: LaunchContext, pattern: Pattern) -> tuple[Any, Any, Any]:
