@@ -115,6 +115,8 @@ def solvers():
     for M in "jacobi", sg.diags_array(1 / square.diagonal()):
         x, info = sg.linalg.cg(matrix, b, rtol=1e-9, M=M)
         assert info == 0 and abs(square @ x.get() - b.get()).max() < 1e-6
+    x, info = sg.linalg.cg(matrix, b[:, 0], rtol=1e-9)
+    assert info == 0 and abs(square @ x.get() - b[:, 0].get()).max() < 1e-6
     values, vectors = (it.get() for it in sg.linalg.eigsh(matrix, 2, tol=1e-4, seed=0))
     np.testing.assert_allclose(square @ vectors, vectors * values, atol=0.02)
 

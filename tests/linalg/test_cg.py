@@ -9,7 +9,7 @@ from support import assert_same, host, precise, put, random_dense
 
 import sparsegpu as sg
 from sparsegpu.linalg import cg
-from sparsegpu.linalg.systems import iteration
+from sparsegpu.linalg.systems import slices
 
 
 def mesh(side=13, dtype="float64", shift=0.05):
@@ -41,7 +41,7 @@ def test_each_column_meets_the_tolerance(device, dtype, rtol, columns, M):
 @pytest.mark.parametrize("M", [None, "jacobi"])
 @pytest.mark.parametrize("maxiter", [1, 2, 7, 29])
 def test_it_takes_the_steps_that_scipy_does(device, maxiter, M, short_row, monkeypatch):
-    monkeypatch.setattr(iteration, "SHORT_ROW", short_row)
+    monkeypatch.setattr(slices, "SHORT_ROW", short_row)
     source, b, x0 = mesh() + scipy.sparse.diags_array(np.arange(169) / 50), *random_dense((2, 169), "float64")
     inverse = M and scipy.sparse.diags_array(1 / source.diagonal())
     expected = scipy.sparse.linalg.cg(source, b, x0, rtol=1e-14, maxiter=maxiter, M=inverse)
@@ -49,6 +49,34 @@ def test_it_takes_the_steps_that_scipy_does(device, maxiter, M, short_row, monke
     assert info == expected[1] == maxiter and isinstance(x, np.ndarray)
     np.testing.assert_allclose(x, expected[0], 1e-9, 1e-12)
     assert_same(start, x0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("link", "reach", "dtype", "stored"),
+    [
+        (1, 32_767, "float64", ("float32", "int16")),
+        (0.1, 40, "float64", ("float64", "int16")),
+        (1, 32_768, "float64", ("float32", "int32")),
+        (1e-50, 32_769, "float64", ("float64", "int32")),
+        (0.5j, 40, "complex128", ("complex64", "int16")),
+        (0.1j, 40, "complex128", ("complex128", "int16")),
+        (2**24 + 1, 40, "int64", ("int64", "int16")),
+        (3, 40, "int16", ("int16", "int16")),
+    ],
+    ids=str,
+)
+def test_the_solves_own_copy_is_narrow_only_where_that_changes_no_number(link, reach, dtype, stored, monkeypatch):
+    side, rng, made, make = reach + 61, np.random.default_rng(0), [], slices.sliced
+    links = [(rng.random(side - offset) < 0.7) * link for offset in (1, 2, 3, 7, reach)]
+    upper = scipy.sparse.diags_array(links, offsets=[1, 2, 3, 7, reach], dtype=dtype)
+    diagonal = scipy.sparse.diags_array(abs(link) * (11 + rng.random(side)))
+    source, b = (upper + upper.conj().T + diagonal).astype(dtype).tocsr(), random_dense(side, "float64")
+    monkeypatch.setattr(slices, "sliced", lambda *given: made.append(make(*given)) or made[0])
+    x, info = cg(sg.CSRArray(source), b, rtol=1e-15, maxiter=3)
+    assert info == 3 and made[0].types[1:3] == stored
+    expected = scipy.sparse.linalg.cg(source, b.astype(x.dtype), rtol=1e-15, maxiter=3)[0]
+    np.testing.assert_allclose(x, expected, 0, 1e-13 * abs(expected).max())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

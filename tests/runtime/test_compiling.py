@@ -35,6 +35,7 @@ from sparsegpu.graph.kernels.aggregation import aggregation
 from sparsegpu.graph.kernels.attention import Problem, attention
 from sparsegpu.linalg.spectra import blocks
 from sparsegpu.linalg.systems.iteration import MEASURE_STEP, TAKE_STEP
+from sparsegpu.linalg.systems.slices import LAY_SLICES
 from sparsegpu.matrix.methods import selection
 from sparsegpu.product.kernels import padding, sampled
 from sparsegpu.product.kernels.direct import column_major, merge_path
@@ -156,7 +157,9 @@ def algebra_instances():
 
 def solver_instances():
     for dtype in FLOAT32, COMPLEX:
-        yield from (MEASURE_STEP(dtype, dtypes.real(dtype), HALF, INT32, INT64, fused) for fused in (False, True))
+        slices = dtype, HALF, np.dtype("int16"), INT64
+        yield from (MEASURE_STEP(dtypes.real(dtype), *slices, fused) for fused in (False, True))
+        yield LAY_SLICES(*slices, HALF, INT32)
         yield TAKE_STEP(dtype, dtypes.real(dtype))
         yield from (blocks.DRAW(dtype), blocks.BLEND_BLOCKS(dtypes.precise(dtype), dtype))
 

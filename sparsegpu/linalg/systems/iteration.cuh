@@ -5,7 +5,9 @@
 //
 // A block owns up to a warp's width of columns, and takes turns over the rows with the other blocks of those columns.
 #pragma once
-#include "runtime/jit/numbers.cuh"
+#include "linalg/systems/slices.cuh"
+
+constexpr int kBlocksEach = 4;  // on a multiprocessor
 
 // These two are mirrored in iteration.py.
 enum Status { kBrokenDown = -1, kRunning, kEnded };
@@ -46,31 +48,13 @@ struct Vectors {
   }
 };
 
-template <class T, class Real, class Value, class Index, class Offset>
+template <class Real, class T, class Value, class Distance, class Offset>
 struct MeasureArguments {
   Vectors<T, Real> vectors;
-  const Value* values;  // of A, if this kernel is to make q
-  const Index* indices;
-  const Offset* indptr;
+  Slices<T, Value, Distance, Offset> matrix;  // if this kernel is to make q, of which there is then one column
   double* partials;    // the sums of each block and column
   unsigned* arrivals;  // for each group of columns, zero between launches
   int64 most_iterations;
-
-  __device__ T product(int64 row, int64 column) const {
-    constexpr int kInFlight = 4;
-    T sum = {};
-    for (int64 entry = read_only(indptr + row), end = read_only(indptr + row + 1); entry < end; entry += kInFlight) {
-      T terms[kInFlight];
-#pragma unroll
-      for (int n = 0; n < kInFlight; ++n) {
-        const int64 at = min(entry + n, end - 1);
-        terms[n] = convert<T>(read_only(values + at)) * vectors.p[read_only(indices + at) * vectors.columns + column];
-      }
-#pragma unroll
-      for (int n = 0; n < kInFlight; ++n) sum = entry + n < end ? sum + terms[n] : sum;
-    }
-    return sum;
-  }
 };
 
 enum Dot { kPQ, kRZ, kZQ, kQU, kRR, kDots };
@@ -115,21 +99,24 @@ __device__ inline Progress concluded(Progress own, const double (&sums)[kDots], 
 }
 
 // The last block to end adds up the sums of all in a fixed order, and makes the scalars.
-template <class T, class Real, class Value, class Index, class Offset, bool kMultiplies>
-__global__ void __launch_bounds__(kBlock) measure_step(const __grid_constant__ MeasureArguments<T, Real, Value, Index, Offset> a) {
+template <class Real, class T, class Value, class Distance, class Offset, bool kMultiplies>
+__global__ void __launch_bounds__(kBlock, kMultiplies ? kBlocksEach : 1)
+    measure_step(const __grid_constant__ MeasureArguments<Real, T, Value, Distance, Offset> a) {
   constexpr int kInFlight = kMultiplies ? 1 : 4;
   const Vectors<T, Real>& v = a.vectors;
   const Progress own = v.own();
   const int64 column = v.column(), stride = v.row_stride();
   double sums[kDots] = {};
-  for (int64 first = v.first_row(); own.status == kRunning && first < v.rows; first += kInFlight * stride) {
+  const int64 end = v.rows + (kMultiplies ? -v.rows & (kWarp - 1) : 0);  // a slice takes a whole warp
+  for (int64 first = v.first_row(); own.status == kRunning && first < end; first += kInFlight * stride) {
     T p[kInFlight] = {}, q[kInFlight] = {}, r[kInFlight] = {}, z[kInFlight] = {}, u[kInFlight] = {};
 #pragma unroll
     for (int n = 0; n < kInFlight; ++n) {
       const int64 row = first + n * stride, at = row * v.columns + column;
+      if constexpr (kMultiplies) q[n] = a.matrix.times(v.p, row);
       if (row >= v.rows) continue;
       p[n] = v.p[at], r[n] = v.r[at], z[n] = v.z ? v.z[at] : v.scale(row), u[n] = v.z ? v.u[at] : T{};
-      q[n] = kMultiplies ? v.q[at] = a.product(row, column) : v.q[at];
+      q[n] = kMultiplies ? v.q[at] = q[n] : v.q[at];
     }
 #pragma unroll
     for (int n = 0; n < kInFlight; ++n) {
@@ -157,7 +144,7 @@ __global__ void __launch_bounds__(kBlock) measure_step(const __grid_constant__ M
     for (int n = 0; n < kDots; ++n) totals[n] += __ldcg(a.partials + n * pitch + part * v.columns + column);
   }
   add_up_block(totals, v.lanes);
-  if (speaks) v.progress[column] = concluded(own, totals, a.most_iterations);
+  if (speaks) v.progress[column] = concluded(v.progress[column], totals, a.most_iterations);
   if (threadIdx.x == 0) a.arrivals[blockIdx.x] = 0;
 }
 

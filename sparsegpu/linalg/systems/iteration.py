@@ -6,21 +6,19 @@ import numpy as np
 
 from sparsegpu.dense.elementwise.copy import on_device
 from sparsegpu.linalg.columns import on_host
+from sparsegpu.linalg.systems.slices import Slices
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.devices import CPU
 from sparsegpu.runtime.dtypes import FLOAT64, INT32
 from sparsegpu.runtime.jit.kernels import BLOCK, WARP, Launch, compile_ahead, kernel_template, power_of_two
-from sparsegpu.structure.pattern import Entries
-from sparsegpu.structure.row_lengths import RowLengths
 
 MEASURE_STEP, TAKE_STEP = kernel_template(__file__, "measure_step"), kernel_template(__file__, "take_step")
 BROKEN_DOWN, RUNNING, ENDED = -1, 0, 1
 _FIELDS = "status", "iterations", "goal", "rho", "curvature", "alpha", "beta", "unit"
 _PROGRESS = np.dtype([(name, FLOAT64) for name in _FIELDS])
 _DOTS = 5  # kDots
-BLOCKS_EACH = 4  # on a multiprocessor
-SHORT_ROW = 8  # up to this mean, a thread for each row multiplies as quickly as the gather, and saves a launch
+BLOCKS_EACH = 4  # kBlocksEach
 
 
 class Start(NamedTuple):
@@ -31,11 +29,7 @@ class Start(NamedTuple):
     most_iterations: int
     scales: Any  # a diagonal preconditioner, or None
     has_z: bool  # whether there is another
-    entries: Entries | None  # of A, if the iteration is to make q itself
-
-
-def can_multiply(lengths: RowLengths) -> bool:
-    return lengths.mean <= SHORT_ROW and not lengths.is_irregular
+    slices: Slices | None  # of A, if the iteration is to make q itself
 
 
 class Iteration:
@@ -56,20 +50,17 @@ class Iteration:
         return (self._scalars if self._context.device is CPU else on_host(self._context, self._scalars)).view(_PROGRESS)
 
     def _plan(self, context: LaunchContext) -> tuple[Launch, ...]:
-        (rows, columns), start, types = self.r.shape, self.start, (self.r.dtype, dtypes.real(self.r.dtype))
+        (rows, columns), start, dtype = self.r.shape, self.start, self.r.dtype
         lanes = min(WARP, power_of_two(columns))
         groups, room = -(-columns // lanes), context.device.hardware.multiprocessors * BLOCKS_EACH
         parts = min(-(-rows * lanes // BLOCK), -(-room // groups))
         vectors = {name: getattr(self, name) for name in "xrpqzu"} | {"scales": start.scales}
         vectors |= {"progress": self._scalars, "rows": rows, "columns": columns, "lanes": lanes}
-        fields: dict[str, Any] = dict.fromkeys(["values", "indices", "indptr"])
-        own = types[0], INT32, INT32, False
-        if start.entries:
-            pattern, values = start.entries
-            own = values.dtype, *pattern.index_types, True
-            fields = {"values": values, "indices": pattern.indices, "indptr": pattern.indptr}
-        compile_ahead(context.device, measure := MEASURE_STEP(*types, *own), take := TAKE_STEP(*types))
+        real, slices = dtypes.real(dtype), start.slices
+        measure = MEASURE_STEP(real, *(slices.types if slices else (dtype, dtype, INT32, INT32)), bool(slices))
+        compile_ahead(context.device, measure, take := TAKE_STEP(dtype, real))
 
+        fields: dict[str, Any] = {"matrix": slices._asdict() if slices else b""}
         fields |= {"partials": context.allocate(FLOAT64.itemsize * _DOTS * parts * columns)}
         fields |= {"arrivals": (arrivals := context.allocate(4 * groups)), "most_iterations": start.most_iterations}
         context.zero(arrivals, 4 * groups)
@@ -101,7 +92,7 @@ def _measure_on_cpu(_: LaunchContext, it: Iteration) -> None:
 
 @with_cpu_twin(_measure_on_cpu)
 def measure_step(context: LaunchContext, iteration: Iteration) -> None:
-    """Finds alpha and beta, or ends a column. It needs q and u, unless it has the entries."""
+    """Finds alpha and beta, or ends a column. It needs q and u, unless it has the slices."""
     iteration.launches[0](context)
 
 

@@ -7,22 +7,15 @@ run solves for a correction. Its right-hand side is the true residual, found in 
 import math
 import numbers
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparsegpu.dense import call
 from sparsegpu.dense.elementwise.copy import converted, copy, on_device, start_copy
 from sparsegpu.linalg.columns import column_norms
-from sparsegpu.linalg.systems.iteration import (
-    BROKEN_DOWN,
-    RUNNING,
-    Iteration,
-    Start,
-    can_multiply,
-    measure_step,
-    take_step,
-)
+from sparsegpu.linalg.systems import slices
+from sparsegpu.linalg.systems.iteration import BROKEN_DOWN, RUNNING, Iteration, Start, measure_step, take_step
 from sparsegpu.matrix.csr import CSRArray
 from sparsegpu.matrix.protocol import Matrix
 from sparsegpu.matrix.sources import positive
@@ -46,6 +39,7 @@ class _System(NamedTuple):
     preconditioner: CSRArray | None
     scales: Any  # the inverse of the diagonal, or None
     dtype: DType
+    sliced: slices.Slices | None = None  # the matrix, if an iteration makes its own product
 
 
 def solve(A: Matrix, b: Any, x0: Any, rtol: Any, atol: Any, maxiter: Any, M: Any) -> tuple[Any, int]:
@@ -66,8 +60,9 @@ def solve(A: Matrix, b: Any, x0: Any, rtol: Any, atol: Any, maxiter: Any, M: Any
     def work(context: LaunchContext, inputs: list[View], target: View) -> None:
         right = start_copy(context, inputs[0], dtypes.precise(dtype)).reshape(side, -1)
         start = start_copy(context, inputs[1], dtype).reshape(side, -1) if x0 is not None else None
+        own = _with_slices(context, system) if right.shape[1] == 1 else system
         with np.errstate(all="ignore"):
-            x, infos[0] = _refined(context, system, right, start, (float(rtol), float(atol)), most)
+            x, infos[0] = _refined(context, own, right, start, (float(rtol), float(atol)), most)
         copy(context, view_of(x.reshape(target.shape)), target)
 
     return call.run(work, views, call.Result(views[0].shape, dtype, like=views[0]), device, opener), infos[0]
@@ -115,6 +110,15 @@ def _inverse_diagonal(A: Matrix, dtype: DType) -> Any:
         return start_copy(context, view_of(least / diagonal), dtype)
 
 
+def _with_slices(context: LaunchContext, system: _System) -> _System:
+    A = system.matrix
+    if system.preconditioner is not None or context.device is CPU or not isinstance(A, CSRArray):
+        return system
+    if not slices.suit(A._pattern(), A.dtype):
+        return system
+    return system._replace(sliced=slices.sliced(context, A._oriented.entries(), system.dtype))
+
+
 def _refined(
     context: LaunchContext, system: _System, b: Any, x: Any, tolerances: tuple[float, float], most: int
 ) -> tuple[Any, int]:
@@ -153,14 +157,10 @@ def _refined(
 def _run(context: LaunchContext, system: _System, right: Any, goals: Any, most: int) -> tuple[Any, Any]:
     """The solution from zero, and each column's progress."""
     A, M = system.matrix, system.preconditioner
-    is_fused = (
-        M is None and context.device is not CPU and isinstance(A, CSRArray) and can_multiply(A._pattern().lengths)
-    )
-    entries = cast(CSRArray, A)._oriented.entries() if is_fused else None
-    it = Iteration(context, Start(right, goals, most, system.scales, M is not None, entries))
+    it = Iteration(context, Start(right, goals, most, system.scales, M is not None, system.sliced))
 
     def iterate(step: LaunchContext) -> None:
-        if not is_fused:
+        if not system.sliced:
             _multiply(step, A, it.p, it.q)
         if M is not None:
             _multiply(step, M, it.q, it.u)
