@@ -99,6 +99,7 @@ class LaunchContext:
         if self._cupy_stream is not None:
             self._cupy_stream.__exit__(None, None, None)
             self._cupy_stream = None
+            self._callers_stream.use()  # leaving a stream forgets one that was set in this way
         if self._pushed:
             cuda.cuCtxPopCurrent()
 
@@ -119,6 +120,7 @@ class LaunchContext:
     def _share_stream_with_cupy(self) -> None:
         """CuPy's pool lends memory to CuPy's current stream, so that must be ours."""
         if not self.is_on_cupys_stream():
+            self._callers_stream = cupy.cuda.get_current_stream()
             self._cupy_stream = cupy.cuda.Stream.from_external(self) if self._stream else cupy.cuda.Stream.null
             self._cupy_stream.__enter__()
 

@@ -27,6 +27,17 @@ def warmed(function, *arrays):
     return compiled
 
 
+def test_a_stream_that_cupy_was_told_to_use_stays_current(b, cupy):
+    skip_if_emulated("streams and graphs")
+    (matrix, a), stream = matrix_on("cuda", 300, 300), cupy.cuda.Stream(non_blocking=True)
+    stream.use()
+    try:
+        assert_close(matrix @ b, a @ np.asarray(b))
+        assert cupy.cuda.get_current_stream().ptr == stream.ptr
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
 @pytest.mark.parametrize("kind", ["plain", "writable", "tuned"])
 def test_a_compiled_step_does_not_wait_for_the_gpu(b, kind):
     matrix, a = matrix_on("cuda", 300, 300)

@@ -7,6 +7,7 @@ exactly, so that both sides find the same zeros.
 
 import operator
 import warnings
+from fractions import Fraction
 
 import hypothesis.strategies as st
 import numpy as np
@@ -125,7 +126,11 @@ def scaling(draws, shape):
     join, number = draws.one_of(operator.mul, operator.truediv), draws.number()
 
     def theirs(lib, A):
-        """A floating matrix keeps its precision."""
+        """A floating matrix keeps its precision, and a NumPy factor an integer type that loses nothing."""
+        if A.dtype.kind in "iu" and join is operator.mul and isinstance(number, np.generic) and not number.imag:
+            limits, products = np.iinfo(A.dtype), [it * Fraction(number.item()) for it in [1, *A.data.tolist()]]
+            if all(it.denominator == 1 and limits.min <= it <= limits.max for it in products):
+                return A * int(number)
         if A.dtype in EXACT:
             return join(A, number)
         return join(A, number).astype(np.result_type(A.dtype, np.asarray(number).item()))

@@ -6,6 +6,8 @@ import numpy as np
 
 from sparsegpu.algebra.filtering import compressed, merged, without_zeros
 from sparsegpu.algebra.mapping import applied, joined, paired
+from sparsegpu.algebra.reducing.lines import Lines, Order
+from sparsegpu.algebra.reducing.reducing import extremes
 from sparsegpu.algebra.stacking import kronecker
 from sparsegpu.dense import engine
 from sparsegpu.dense.elementwise.copy import start_copy
@@ -79,7 +81,21 @@ def added(matrix: Sparse, other: Any, subtracts: bool = False, is_reflected: boo
     return negated(matrix) if subtracts and is_reflected else cast(matrix, matrix.dtype)
 
 
+def _holds_multiples(matrix: Sparse, number: Any) -> bool:
+    """Whether a matrix of integers can hold this number, and each value times it."""
+    if matrix.dtype.kind not in "iu" or number.imag or not float(number.real).is_integer():
+        return False
+    with matrix.storage.working() as context:
+        lines = Lines(matrix.storage.entries(False)[1], None, 0)
+        ends = [int(extremes(context, lines, Order(it, is_explicit=True))) for it in (Binary.MIN, Binary.MAX)]
+    limits = np.iinfo(matrix.dtype)
+    return all(limits.min <= end * int(number.real) <= limits.max for end in (1, *ends))
+
+
 def scaled(matrix: Sparse, number: Any) -> Storage:
+    """A NumPy scalar does not change a type that can hold the result, which programs for version 0.1 count on."""
+    if isinstance(number, np.generic) and number.dtype != matrix.dtype and _holds_multiples(matrix, number):
+        number = int(number.real)
     return _with_number(matrix, Binary.MUL, *_factor(matrix.dtype, number, "the factor"))
 
 

@@ -4,8 +4,6 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from sparsegpu.dense.tiles import Binary, Comparison
 from sparsegpu.matrix.methods import arithmetic, comparison, functions
 from sparsegpu.matrix.methods.operands import Sparse, has_elements, number_in
@@ -55,7 +53,7 @@ class Elementwise(Mixin):
 
     def multiply(self, v: Any) -> Any:
         """Element by element, with a scalar, or with a dense array or a sparse matrix that broadcasts."""
-        if isinstance(v, numbers.Number) and not isinstance(v, np.generic):  # NumPy's promote as arrays do
+        if isinstance(v, numbers.Number):
             return self * v
         return self._wrapped(arithmetic.multiplied(self._oriented, self._operand(v)))
 

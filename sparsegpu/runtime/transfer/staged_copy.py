@@ -1,7 +1,7 @@
 """Transfers host arrays of any strides to and from the GPU in the background, through pinned buffers.
 
 One core copies at a fraction of the bus's rate. So several threads each take a piece of an array, and pass it through
-their own buffers on their own stream. A thread fills one buffer while the last crosses the bus.
+their own buffer on their own stream.
 """
 
 import functools
@@ -64,16 +64,13 @@ class _Workers:
                 future.set_result(None)
 
     def _carry(self, move: _Move, parts: _Parts) -> None:
-        own, size = self._own, _PIECES_EACH * PIECE
+        own = self._own
         if not hasattr(own, "memory"):
             checked(cuda.cuCtxSetCurrent(self._cuda_context))
             own.stream = int(checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value)))
-            own.memory = np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size).reshape(-1, PIECE)
-        try:
-            for (piece, pointer), buffer in zip(parts, own.memory, strict=False):
-                move(piece, buffer, pointer, own.stream)
-        finally:
-            checked(cuda.cuStreamSynchronize(own.stream))
+            own.memory = np.frombuffer(cupy.cuda.alloc_pinned_memory(PIECE), np.uint8, PIECE)
+        for piece, pointer in parts:
+            move(piece, own.memory, pointer, own.stream)
 
 
 _workers_of = functools.cache(_Workers)
@@ -111,6 +108,7 @@ class StagedCopier:
                 _cast(piece, pinned)
             finish(after)
             checked(cuda.cuMemcpyHtoDAsync(pointer, pinned.ctypes.data, pinned.nbytes, stream))
+            checked(cuda.cuStreamSynchronize(stream))
 
         return self._start(move, array, target, _PIECES_EACH if is_direct else 1)
 

@@ -56,7 +56,9 @@ def test_scaling_and_sums_keep_the_type(device, dtype):
     rows, columns = (2 ** np.arange(count).reshape(shape) % 3 for count, shape in [(37, (37, 1)), (70, 70)])
     rows, columns, two = rows.astype(dtype), columns.astype(dtype), dtype.type(2)
     assert_holds(matrix * 2, dense * two)
-    assert_holds(np.float64(2) * matrix.T, dense.T * (2.0 if dtype in EXACT else two))
+    doubled = dense * (two if (dense * two / 2 == dense).all() else 2.0)  # a NumPy factor never wraps
+    assert_holds(np.float64(2) * matrix.T, doubled.T)
+    assert_holds(matrix.multiply(np.float64(2)), doubled)
     assert_holds(-matrix, -dense)
     assert_holds(matrix / 4, dense / 4 if dtype in EXACT else dense / dtype.type(4))
     assert_holds(matrix.multiply(put(rows, device)), dense * rows)
@@ -66,6 +68,25 @@ def test_scaling_and_sums_keep_the_type(device, dtype):
     assert_holds(matrix - other, dense - second)
     assert_same(matrix.T.diagonal(), dense.diagonal())
     assert_holds(matrix, dense)
+
+
+@pytest.mark.parametrize(
+    ("values", "factor", "dtype"),
+    [
+        ([-64, 63], np.float64(2), "int8"),
+        ([-64, 64], np.float64(2), "float64"),
+        ([-64, 63], np.int64(-2), "int64"),
+        ([0, 0], np.int16(300), "int16"),
+        ([1, 2], np.float32(0.5), "float32"),
+        ([1, 2], np.float32("inf"), "float32"),
+        ([1, 2], np.complex64(1j), "complex64"),
+        ([1, 2], 2.0, "float64"),
+    ],
+    ids=str,
+)
+def test_a_numpy_factor_keeps_an_integer_type_only_if_nothing_is_lost(device, values, factor, dtype):
+    dense = np.array([values], "int8")
+    assert_holds(sg.CSRArray(dense, device=device) * factor, (dense * factor).astype(dtype))
 
 
 def test_types_promote_between_arrays(device):
