@@ -72,6 +72,8 @@ class Case:
         if dtypes.is_exact(result.dtype):
             assert_same(result, expected.astype(result.dtype))
             return
+        if self.is_exact and result.dtype == "float16":  # a long sum of whole numbers may pass its range
+            expected = np.where(np.isinf(rounded := expected.astype("float16")), precise(rounded), expected)
         result, finite = result.copy(), np.isfinite(expected)
         if result.dtype.kind == "c":
             assert not np.isfinite(result[~finite]).any()

@@ -70,21 +70,31 @@ struct SlicingArguments {
 template <class T, class Value, class Distance, class Offset, class Given, class Index>
 __global__ void __launch_bounds__(kBlock)
     lay_slices(const __grid_constant__ SlicingArguments<T, Value, Distance, Offset, Given, Index> a) {
+  constexpr int kInFlight = 16;  // a lane reads whole sectors at once, or L1 would drop them between its reads
   const auto& slices = a.slices;
   bool is_rounded = false, is_far = false;
   for (int64 row = grid_thread(); row - threadIdx.x % kWarp < slices.rows; row += grid_stride()) {
     SliceCursor<Offset> cursor(slices.indptr, row, slices.rows);
     T diagonal = {};
-    for (int number = 0; cursor.any_has(number); ++number) {
-      const Offset place = cursor.place_of(number);
-      if (number >= cursor.length) continue;
-      const Given given = read_only(a.values + cursor.begin + number);
-      const int64 distance = read_only(a.indices + cursor.begin + number) - row;
-      const Value value = distance ? convert<Value>(given) : Value{};
-      if (!distance) diagonal = convert<T>(given);
-      is_rounded |= distance && compare<kNotEqual>(convert<T>(value), convert<T>(given));
-      is_far |= Distance(distance) != distance;
-      slices.values[place] = value, slices.distances[place] = Distance(distance);
+    for (int first = 0; cursor.any_has(first); first += kInFlight) {
+      Given given[kInFlight] = {};
+      Index columns[kInFlight] = {};
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) {
+        if (first + n >= cursor.length) continue;
+        given[n] = read_only(a.values + cursor.begin + first + n), columns[n] = read_only(a.indices + cursor.begin + first + n);
+      }
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) {
+        const Offset place = cursor.place_of(first + n);
+        if (first + n >= cursor.length) continue;
+        const int64 distance = columns[n] - row;
+        const Value value = distance ? convert<Value>(given[n]) : Value{};
+        if (!distance) diagonal = convert<T>(given[n]);
+        is_rounded |= distance && compare<kNotEqual>(convert<T>(value), convert<T>(given[n]));
+        is_far |= Distance(distance) != distance;
+        slices.values[place] = value, slices.distances[place] = Distance(distance);
+      }
     }
     if (row < slices.rows) slices.diagonal[row] = diagonal;
   }
