@@ -72,10 +72,10 @@ def huge() -> Iterator[str]:
 
 
 def pinned_copy_rate() -> float:
-    """In GB/s."""
+    """In GB/s. The best of several, since a busy moment on the host would flatter every share of it."""
     size = 1 << 30
     source, target = torch.ones(size, dtype=torch.uint8).pin_memory(), torch.empty(size, dtype=torch.uint8).cuda()
-    return size / 1e6 / milliseconds(lambda: target.copy_(source, non_blocking=True))
+    return size / 1e6 / min(milliseconds(lambda: target.copy_(source, non_blocking=True)) for _ in range(10))
 
 
 def _close(result: object, expected: object) -> None:

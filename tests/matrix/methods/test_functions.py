@@ -97,7 +97,8 @@ def test_a_floating_matrix_keeps_its_precision_under_a_factor(device, dtype):
     for result in matrix * 0.5, np.float64(0.5) * matrix, matrix / 2, matrix / put(np.array(2.0), device):
         assert_holds(result, half)
     assert_holds(matrix.multiply(0.5), half)
-    assert_holds(matrix.multiply(np.float64(0.5)), half.astype("float64"))
+    assert_holds(matrix.multiply(np.float64(0.5)), half)
+    assert_holds(matrix.multiply(np.array(0.5)), half.astype("float64"))
 
 
 def test_a_bound_that_fills_the_matrix_warns_at_the_callers_line(device):
