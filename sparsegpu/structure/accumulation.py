@@ -1,4 +1,4 @@
-"""Running sums on the GPU, for a third of the host's time that CuPy's take. See accumulation.cuh."""
+"""Running sums on the GPU, in less of the host's time than CuPy's take. See accumulation.cuh."""
 
 from typing import Any
 

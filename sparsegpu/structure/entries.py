@@ -29,7 +29,8 @@ def _marks(context: LaunchContext, pattern: Pattern) -> Any:
 def marked(context: LaunchContext, pattern: Pattern, has_rows: bool = True, keeps: bool = False) -> dict[str, Any]:
     """`Marked` in searching.cuh. Without `has_rows`, it can't tell an entry's row.
 
-    It `keeps` the marks with the pattern, for a call that is replayed. Any other makes them quicker than it could that.
+    It `keeps` the marks with the pattern for a call that is replayed. Otherwise they last for this call, since keeping
+    them takes the host longer than making them.
     """
     marks = row_table(context, pattern, _marks) if keeps else _marks(context, pattern) if has_rows else None
     context.held.append(marks)
