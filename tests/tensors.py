@@ -49,20 +49,23 @@ def layout(shape, dtype, order="C", alignment=0):
 
 
 class Placed:
-    """Values inside a larger buffer: permuted, and now and then padded, stepped, reversed or misaligned."""
+    """Values inside a larger buffer: permuted, and now and then padded, stepped, reversed or misaligned.
 
-    def __init__(self, values, device, rng, awkward=0.15):
+    With `is_forward` they are neither reversed nor off their type's alignment, as in a tensor.
+    """
+
+    def __init__(self, values, device, rng, awkward=0.15, is_forward=False):
         size, strides = values.itemsize, [0] * values.ndim
         step = size
         for axis in rng.permutation(values.ndim):
             step *= 2 if rng.random() < awkward / 2 else 1
-            strides[axis] = -step if rng.random() < awkward / 2 else step
+            strides[axis] = -step if rng.random() < awkward / 2 and not is_forward else step
             step *= max(values.shape[axis], 1) + (rng.random() < awkward)
-        offset = 64 + (size if rng.random() < awkward else 1 if rng.random() < awkward else 0)
+        offset = 64 + (size if rng.random() < awkward else 1 if rng.random() < awkward and not is_forward else 0)
         offset -= sum(min(stride, 0) * max(extent - 1, 0) for stride, extent in zip(strides, values.shape, strict=True))
         self._layout = values.shape, values.dtype, offset, tuple(map(int, strides))
-        self._buffer = put(self._filled(np.full(step + 160, _FILLER, "u1"), values), device)
-        self.array = self._view(self._buffer)
+        self.buffer = put(self._filled(np.full(step + 160, _FILLER, "u1"), values), device)
+        self.array, self.offset = self._view(self.buffer), int(offset)
 
     def _view(self, buffer):
         shape, dtype, offset, strides = self._layout
@@ -76,7 +79,7 @@ class Placed:
 
     def values(self):
         """Also checks that nothing around them was written."""
-        buffer = host(self._buffer).copy()
+        buffer = host(self.buffer).copy()
         found = self._view(buffer).copy()
         blank = np.full(found.itemsize, _FILLER, "u1").view(found.dtype).reshape(())
         assert (self._filled(buffer, blank) == _FILLER).all(), "memory outside the array was written"

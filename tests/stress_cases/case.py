@@ -1,22 +1,37 @@
 """The random operands of one case, and how near its results must be."""
 
+import contextlib
+import threading
+
 import numpy as np
 import scipy.sparse
-from support import assert_same, host, precise, random_dense
-from tensors import Placed, assert_close
+from support import assert_same, host, precise, put, random_dense
+from tensors import assert_close
 
 import sparsegpu as sg
 from sparsegpu.runtime import dtypes
+from stress_cases.libraries import HAS_GPU, LIBRARIES, lent, usable
 
 
 def pick(rng, items):
     return items[rng.integers(len(items))]
 
 
+class Shared:
+    """What a case has built, in order, for its other threads and its later tries."""
+
+    def __init__(self):
+        self.built, self.lock = {}, threading.Lock()
+
+
 class Case:
-    def __init__(self, number, family, device):
-        self.family, self.device = family, device
-        self.rng = np.random.default_rng([1, number])
+    streams = None
+
+    def __init__(self, number, family, device, shared=None):
+        self.number, self.family, self.device = number, family, device
+        self.rng, self._shared, self._turn = np.random.default_rng([1, number]), shared, 0
+        self.library = usable(pick(self.rng, LIBRARIES), device)
+        self.tensor_device = device if HAS_GPU else "cpu"
         self.dtype = dtypes.product_type(self.family.values, self.family.operand)
         self.is_exact = dtypes.is_exact(self.dtype)
         self.is_wild = not self.is_exact and self.rng.random() < 0.25  # whether it has infinities and NaNs
@@ -34,8 +49,41 @@ class Case:
             array.flat[self.rng.integers(array.size, size=3)] = np.array([np.inf, -np.inf, np.nan], dtype)
         return array
 
-    def placed(self, array):
-        return Placed(array, self.device if self.rng.random() < 0.9 else "cpu", self.rng)
+    def built(self, make):
+        """`make()`, which draws nothing, on the stream for building. Threads and later tries get the same object."""
+        self._turn += 1
+        shared = self._shared or Shared()
+        with shared.lock, self._building():
+            if self._turn not in shared.built:
+                shared.built[self._turn] = make()
+            return shared.built[self._turn]
+
+    def _building(self):
+        return self.streams.building if self.streams else contextlib.nullcontext()
+
+    def overwrite_freed(self, s):
+        """Once a matrix like `s` is dropped, fills what memory it gave back."""
+        with self._building():
+            sizes = [s.nnz * size for size in (4, self.family.values.itemsize)] + [4 * it + 4 for it in s.shape]
+            return [put(np.full(size, 0xFF, "u1"), self.device) for size in 2 * sizes]
+
+    def placed(self, array, is_written=False):
+        placed = lent(array, self.library, self.device, self.rng, is_written)
+        if self.streams and self.library in ("CuPy", "PyTorch", "DLPack", "interface"):
+            self.streams.fill_late(placed)
+        elif self.streams:
+            self.streams.cupy.synchronize()
+        return placed
+
+    def given(self, array):
+        return self.placed(array).array
+
+    def values_of(self, placed):
+        if self.streams and self.library == "PyCUDA":
+            type(self.streams.cupy).null.synchronize()
+        elif self.streams:
+            self.streams.of(placed).synchronize()
+        return placed.values()
 
     def matrix(self):
         """Ours, and SciPy's in the product's precise type. Rows are empty, alike, uneven or huge."""
@@ -53,11 +101,23 @@ class Case:
         data = self.numbers(len(indices), self.family.values, wild=rng.random() < 0.3)
         data[rng.random(len(data)) < 0.02] = 0
         reference = scipy.sparse.csr_array((self.wide(data), indices, indptr), (rows, columns))
-        return sg.CSRArray((data, indices, indptr), (rows, columns), device=self.device), reference
+        arrays, shares = (data, indices.astype("int32"), indptr.astype("int32")), rng.random() < 0.3
+
+        def build():
+            source = tuple(put(it, self.device) for it in arrays) if shares else (data, indices, indptr)
+            return sg.CSRArray(source, (rows, columns), device=self.device, copy=not shares)
+
+        return self.built(build), reference
 
     def oriented(self):
         matrix, s = self.matrix()
         return (matrix.T, s.T.tocsr()) if self.rng.random() < 0.5 else (matrix, s)
+
+    def in_type(self, *types):
+        """For an operation whose result does not have the product's type."""
+        self.dtype = dtypes.promoted(*types)
+        self.is_exact = dtypes.is_exact(self.dtype)
+        self.decades *= self.dtype == "float32"
 
     def wide(self, array):
         return array.astype(self.dtype) if self.is_exact else precise(array.astype(self.dtype))

@@ -1,13 +1,11 @@
 """Products with a dense operand, transposes and contractions."""
 
-import contextlib
-
 import numpy as np
-from forcing import CANDIDATES, CHOICES, choosing, forcing
+from forcing import CANDIDATES
+from support import host
 from tensors import assert_einsum, random_shape
 
 import sparsegpu as sg
-from sparsegpu.runtime import dtypes
 from stress_cases.case import pick
 
 CONTRACTIONS = ["ij,jk->ik", "bij,bjk->bik", "ijk->j", "ij,ji->", "ijk,kl->lji", "ij,j->ij", "iij->ji", "ijk,ijl->lk"]
@@ -16,7 +14,7 @@ CONTRACTIONS = ["ij,jk->ik", "bij,bjk->bik", "ijk->j", "ij,ji->", "ijk,kl->lji",
 def product(case):
     """Through each entry point, on either side, into an output that holds something. Some calls are replays."""
     family, rng, (matrix, s) = case.family, case.rng, case.matrix()
-    matrix = matrix.tuned() if family.method in CANDIDATES else matrix
+    matrix = case.built(matrix.tuned) if family.method in CANDIDATES or family.method == "raced" else matrix
     turned, call = bool(rng.integers(2)), pick(rng, ["matmul", "rmatmul", "csrmm2", "csrmmB"])
     s, algorithm = s.T if turned else s, "cusparse" if family.method == "cusparse" else "auto"
     alpha, beta = case.scalar(1), case.scalar(0)
@@ -26,27 +24,24 @@ def product(case):
     earlier = []  # kept, so that each turn has other addresses
     for arrays in [(b[::-1], old[::-1])] * pick(rng, [0, 0, 3]) + [(b, old)]:
         case.rng = np.random.default_rng(layout)
-        earlier.append((dense := case.placed(arrays[0]).array, out := case.placed(arrays[1])))
-        force = (
-            forcing if family.method in CANDIDATES else choosing if family.method in CHOICES else contextlib.nullcontext
-        )
-        with force(family.method):
-            if call == "matmul":
-                sg.matmul(matrix.T if turned else matrix, dense, out.array, **settings)
-            elif call == "rmatmul":
-                sg.matmul(dense.T, matrix if turned else matrix.T, out.array.T, **settings)
-            elif call == "csrmm2":
-                sg.csrmm2(matrix, dense.T, out.array, turned, True, **settings)
-            else:
-                sg.csrmmB(dense, matrix, out.array.T, True, not turned, **settings)
-
-    case.check_product(out.values(), s, case.wide(b), alpha, beta, old)
+        earlier.append((dense := case.given(arrays[0]), out := case.placed(arrays[1], True)))
+        if call == "matmul":
+            sg.matmul(matrix.T if turned else matrix, dense, out.array, **settings)
+        elif call == "rmatmul":
+            sg.matmul(dense.T, matrix if turned else matrix.T, out.array.T, **settings)
+        elif call == "csrmm2":
+            sg.csrmm2(matrix, dense.T, out.array, turned, True, **settings)
+        else:
+            sg.csrmmB(dense, matrix, out.array.T, True, not turned, **settings)
+    del matrix
+    case.overwrite_freed(s)
+    case.check_product(case.values_of(out), s, case.wide(b), alpha, beta, old)
 
 
 def _times(case, matrix, s):
     b = case.numbers((s.shape[1], case.family.width), case.family.operand, wild=True)
-    dense, b = case.placed(b).array, case.wide(b)
-    result = matrix @ dense if case.rng.random() < 0.5 else (dense.T @ matrix.T).T
+    dense, b = case.given(b), case.wide(b)
+    result = host(matrix @ dense) if case.rng.random() < 0.5 else host(dense.T @ matrix.T).T
     assert result.dtype == case.dtype
     case.check(result, s @ b, abs(s) @ abs(b))
 
@@ -60,9 +55,8 @@ def minibatch(case):
 
 def streamed(case):
     matrix, s = case.matrix()
-    matrix = sg.StreamedCSR(
-        matrix.to("cpu"), 1 + (8 * s.nnz + 99 * s.shape[0]) // pick(case.rng, [1, 3]), device=case.device
-    )
+    block_bytes = 1 + (8 * s.nnz + 99 * s.shape[0]) // pick(case.rng, [1, 3])
+    matrix = case.built(lambda: sg.StreamedCSR(matrix.to("cpu"), block_bytes, device=case.device))
     _times(case, *((matrix.T, s.T) if case.rng.random() < 0.5 else (matrix, s)))
 
 
@@ -71,7 +65,9 @@ def extreme(case):
         return _times(case, *case.oriented())
     (matrix, s), how = case.oriented(), pick(case.rng, ["max", "min"])
     b = case.numbers((s.shape[1], case.family.width), case.family.operand, wild=True)
-    result, b = sg.matmul(matrix, case.placed(b).array, reduce=how), case.wide(b)
+    result, b = sg.matmul(matrix, case.given(b), reduce=how), case.wide(b)
+    del matrix
+    case.overwrite_freed(s)
     expected, filled = np.zeros(result.shape, b.dtype), np.flatnonzero(np.diff(s.indptr))
     fold = np.maximum if how == "max" else np.minimum
     expected[filled] = fold.reduceat(s.data[:, None] * b[s.indices], s.indptr[filled], dtype=b.dtype)
@@ -84,9 +80,10 @@ def sampled(case):
         case.numbers((extent, family.width), dtype, True)
         for extent, dtype in zip(s.shape, (family.values, family.operand), strict=True)
     )
-    result = sg.sddmm(matrix, case.placed(x).array, case.placed(y).array.T)
-    case.dtype = dtypes.promoted(x.dtype, y.dtype)
-    case.is_exact = dtypes.is_exact(case.dtype)
+    result = sg.sddmm(matrix, case.given(x), case.given(y).T)
+    del matrix
+    case.overwrite_freed(s)
+    case.in_type(x.dtype, y.dtype)
     terms = case.wide(x)[s.tocoo().row] * case.wide(y)[s.indices]
     assert result.dtype == case.dtype
     case.check(result.data, terms.sum(1, terms.dtype), abs(terms).sum(1))
@@ -98,9 +95,9 @@ def transposed(case):
         random_shape(rng, int(rng.integers(1, 6)), pick(rng, [30, 3000, 3000, 3000, 100_000])), family.values, True
     )
     axes = tuple(rng.permutation(x.ndim).tolist())
-    out = case.placed(np.zeros_like(x.transpose(axes)))
-    sg.transpose(case.placed(x).array, axes, out.array)
-    assert out.values().tobytes() == x.transpose(axes).tobytes()
+    out = case.placed(np.zeros_like(x.transpose(axes)), True)
+    sg.transpose(case.given(x), axes, out.array)
+    assert case.values_of(out).tobytes() == x.transpose(axes).tobytes()
 
 
 def contracted(case):
@@ -109,4 +106,6 @@ def contracted(case):
     extents = {label: pick(rng, [0, 1, 2, 3, 5, 8, 8, 17, 17, 32]) for label in "bijkl"}
     shapes = [[extents[label] for label in labels] for labels in subscripts.split("->")[0].split(",")]
     operands = [case.numbers(shape, family.values) for shape in shapes]
-    assert_einsum(sg.einsum(subscripts, *(case.placed(it).array for it in operands)), subscripts, *operands)
+    arrays = list(map(case.given, operands))
+    is_dot = subscripts == "ij,jk->ik" and rng.random() < 0.5
+    assert_einsum(sg.tensordot(*arrays, 1) if is_dot else sg.einsum(subscripts, *arrays), subscripts, *operands)

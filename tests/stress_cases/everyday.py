@@ -9,6 +9,8 @@ from sparsegpu.runtime import dtypes
 from stress_cases.case import pick
 
 MOST_ENTRIES, MOST_TERMS, MOST_ELEMENTS = 100_000, 400_000, 2_000_000
+FUNCTIONS = ["sqrt", "log1p", "expm1", "sign", "rint", "floor", "ceil", "trunc", "sin", "tan", "sinh", "tanh", "abs"]
+FUNCTIONS += ["arcsin", "arctan", "arcsinh", "arctanh", "deg2rad", "rad2deg", "square"]
 
 
 def _shape(rng):
@@ -34,20 +36,14 @@ def _matrix(case, shape, dtype, places=None):
     data = case.numbers(len(places[0]), dtype, wild=case.rng.random() < 0.5)
     data[case.rng.random(len(data)) < 0.02] = 0
     if max(shape) < MOST_ELEMENTS and case.rng.random() < 0.3:
-        matrix = sg.CSRArray((data, places[::-1]), shape[::-1], device=case.device).T
+        matrix = case.built(lambda: sg.CSRArray((data, places[::-1]), shape[::-1], device=case.device)).T
     else:
-        matrix = sg.CSRArray((data, places), shape, device=case.device)
+        matrix = case.built(lambda: sg.CSRArray((data, places), shape, device=case.device))
     return matrix, scipy.sparse.csr_array((case.wide(data), places), shape)
 
 
-def _in_type(case, *types):
-    case.dtype = dtypes.promoted(*types)
-    case.is_exact = dtypes.is_exact(case.dtype)
-    case.decades *= case.dtype == "float32"
-
-
 def _alone(case):
-    _in_type(case, case.family.values)
+    case.in_type(case.family.values)
     return _matrix(case, _shape(case.rng), case.dtype)
 
 
@@ -110,14 +106,14 @@ def to_dense(case):
         case, lambda rows: [it for it in (0, 1, 9, 33, 700, 5000, 70_000) if rows * it < MOST_ELEMENTS]
     )
     alpha, beta = case.scalar(1), case.scalar(0)
-    out = case.placed(old := case.numbers((a.shape[0], b.shape[1]), case.family.out, wild=not beta))
+    out = case.placed(old := case.numbers((a.shape[0], b.shape[1]), case.family.out, wild=not beta), True)
     sg.matmul(left, right, out.array, alpha=alpha, beta=beta)
-    case.check_product(out.values(), a, b, alpha, beta, old)
+    case.check_product(case.values_of(out), a, b, alpha, beta, old)
 
 
 def merged(case):
     family, shape = case.family, _shape(case.rng)
-    _in_type(case, family.values, family.operand)
+    case.in_type(family.values, family.operand)
     left, a = _matrix(case, shape, family.values)
     right, b = _matrix(case, shape, family.operand, _ones(a).nonzero() if case.rng.random() < 0.2 else None)
     joins = [np.add, np.multiply, np.not_equal] + [np.subtract] * (case.dtype != bool)
@@ -133,10 +129,13 @@ def mapped(case):
     shape = pick(rng, [(s.shape[0], 1), s.shape[1:], s.shape])
     dense = case.numbers(shape, case.dtype, wild=True)
     terms = s.data * np.broadcast_to(case.wide(dense), s.shape)[_ones(s).nonzero()]
-    _assert_entries(case, matrix * case.placed(dense).array, type(s)((terms, s.indices, s.indptr), s.shape))
+    _assert_entries(case, matrix * case.given(dense), type(s)((terms, s.indices, s.indptr), s.shape))
     if case.dtype.kind not in "biuc":
-        function = pick(rng, [np.sqrt, np.log1p, np.tanh, np.sign, np.floor, np.abs, np.square])
-        _assert_entries(case, function(matrix), type(s)((function(s.data), s.indices, s.indptr), s.shape))
+        name = FUNCTIONS[(case.family.number + rng.integers(3)) % len(FUNCTIONS)]
+        exact = getattr(np, name)(s.data)
+        exact = np.where(np.isinf(rounded := precise(exact.astype(case.dtype))), rounded, exact)
+        result = getattr(matrix, name)() if name != "square" and rng.random() < 0.5 else getattr(np, name)(matrix)
+        _assert_entries(case, result, type(s)((exact, s.indices, s.indptr), s.shape))
 
 
 def reduced(case):
@@ -171,6 +170,7 @@ def selected(case):
     _assert_entries(case, getattr(sg, name)(matrix, k), getattr(scipy.sparse, name)(s, k))
     places = tuple(rng.integers(max(extent, 1), size=5000 * all(s.shape)) for extent in s.shape)
     assert_same(matrix[places], _at(s, places).astype(case.dtype))
+    matrix = matrix.copy()  # other threads may be reading the first
     for own in matrix, s:
         own.eliminate_zeros()
     _assert_entries(case, matrix, s)
