@@ -14,34 +14,52 @@ _KEY = "which of a file's matrices, such as layers/counts in AnnData, or a type 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sparsegpu", description="Sparse x dense products on NVIDIA GPUs.")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "multiply a sparse matrix and a dense one, in either order, or two sparse ones"
-    product = commands.add_parser("multiply", help=summary, description=summary)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    product = command("multiply", "multiply a sparse matrix and a dense one, in either order, or two sparse ones")
     product.add_argument("left", metavar="LEFT", help=f"dense (.npy), or sparse: {_FORMATS}")
     product.add_argument("right", metavar="RIGHT", help="likewise")
     written = "where to write the product: .npy, or for two sparse matrices .npz, .mtx or .mtx.gz"
     product.add_argument("-o", "--output", metavar="OUT", required=True, help=written)
     product.add_argument("--key", action="append", help=f"{_KEY}; a second one is for a second sparse matrix")
-    summary = "write a sparse matrix in another format"
-    converting = commands.add_parser("convert", help=summary, description=summary)
+
+    converting = command("convert", "write a sparse matrix in another format")
     converting.add_argument("matrix", metavar="MATRIX", help=_FORMATS)
     converting.add_argument("-o", "--output", metavar="OUT", required=True, help=".npz, .mtx or .mtx.gz")
     converting.add_argument("--dtype", help="default: the file's own")
-    summary = "time plain and tuned products with a matrix, beside cuSPARSE and the other libraries installed"
-    timing = commands.add_parser("bench", help=summary, description=summary)
+
+    timing = command(
+        "bench", "time plain and tuned products with a matrix, beside cuSPARSE and the other libraries installed"
+    )
     timing.add_argument("matrix", metavar="MATRIX", help=_FORMATS)
-    timing.add_argument("--width", type=int, nargs="+", action="extend", help="of the dense side (default: 1 8 32 128)")
+    _add_width(timing, bench.WIDTHS)
     timing.add_argument("--plot", metavar="FILE", help="also draw a chart (.png, .svg, .pdf); needs matplotlib")
-    summary = "compile the kernels of common products now, for this GPU, so that no later call waits for them"
-    warming = commands.add_parser("warm", help=summary, description=summary)
+
+    warming = command(
+        "warm", "compile the kernels of common products now, for this GPU, so that no later call waits for them"
+    )
     warming.add_argument("matrices", metavar="MATRIX", nargs="*", help="your own files, in place of typical matrices")
     warming.add_argument("--dtype", nargs="+", action="extend", help=f"default: {' '.join(warm.TYPES)}")
-    widths = f"of the dense side (default: {' '.join(map(str, warm.WIDTHS))})"
-    warming.add_argument("--width", type=int, nargs="+", action="extend", help=widths)
+    _add_width(warming, warm.WIDTHS)
     warming.add_argument("--tuned", action="store_true", help="also those of tuned matrices")
-    for command in converting, timing, warming:
-        command.add_argument("--key", help=_KEY)
+
+    for each in converting, timing, warming:
+        each.add_argument("--key", help=_KEY)
     commands.add_parser("info", help="show the devices, the versions and the kernel cache")
     return parser
+
+
+def _add_width(parser: argparse.ArgumentParser, default: Sequence[int]) -> None:
+    words = f"of the dense side (default: {' '.join(map(str, default))})"
+    parser.add_argument("--width", type=int, nargs="+", action="extend", help=words)
+
+
+def _widths(given: Sequence[int] | None, default: Sequence[int]) -> Sequence[int]:
+    if given and min(given) < 1:
+        raise ValueError(f"--width must be at least 1, not {min(given)}")
+    return given or default
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -50,9 +68,9 @@ def _run(options: argparse.Namespace) -> None:
     elif options.command == "convert":
         print(convert.convert(options.matrix, options.output, options.key, options.dtype))
     elif options.command == "bench":
-        bench.bench(options.matrix, options.width or [1, 8, 32, 128], options.plot, options.key)
+        bench.bench(options.matrix, _widths(options.width, bench.WIDTHS), options.plot, options.key)
     elif options.command == "warm":
-        types, widths = options.dtype or warm.TYPES, options.width or warm.WIDTHS
+        types, widths = options.dtype or warm.TYPES, _widths(options.width, warm.WIDTHS)
         print(warm.warm(options.matrices, types, widths, options.tuned, options.key))
     else:
         print(info.info())

@@ -17,6 +17,7 @@ from sparsegpu.runtime.context import context_for
 from sparsegpu.runtime.devices import CPU, resolve
 from sparsegpu.runtime.driver import Deferred
 
+WIDTHS = [1, 8, 32, 128]
 _figure = Deferred("matplotlib.figure")
 _PLOT_FORMATS = ("png", "svg", "pdf")
 _UNDERFLOW = 1e-30  # float32 loses terms this small, so errors below it are no fault
@@ -36,9 +37,7 @@ class Row(NamedTuple):
         return f"{max(1, math.ceil(self.tuning / saved)):,} products"
 
 
-def bench(path: str, widths: Sequence[int], plot: str | None, key: str | None = None) -> None:
-    if min(widths) < 1:
-        raise ValueError(f"--width must be at least 1, not {min(widths)}")
+def bench(path: str, widths: Sequence[int], plot: str | None, key: str | None) -> None:
     if plot:
         _check_plot(plot)
         check_output(plot, path)

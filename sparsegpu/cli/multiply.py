@@ -16,7 +16,7 @@ from sparsegpu.matrix.methods.products import check_extents
 from sparsegpu.product.product import product_of
 
 
-def multiply(left: str, right: str, output: str, keys: Sequence[str] = ()) -> str:
+def multiply(left: str, right: str, output: str, keys: Sequence[str]) -> str:
     """Write the product of two files, and return a line that describes it. `keys` go to the sparse ones, in order."""
     sparse = [name for name in (left, right) if not name.lower().endswith(".npy")]
     is_for_sparse = suffixes(output) in WRITERS

@@ -48,10 +48,8 @@ def _calls(matrix: CSRArray, width: int, tuned: bool) -> None:
     sparsegpu.sddmm(matrix, g, b.T)
 
 
-def warm(paths: Sequence[str], types: Sequence[str], widths: Sequence[int], tuned: bool, key: str | None = None) -> str:
+def warm(paths: Sequence[str], types: Sequence[str], widths: Sequence[int], tuned: bool, key: str | None) -> str:
     kinds, start = [dtypes.supported(name, "--dtype") for name in types], time.perf_counter()
-    if min(widths) < 1:
-        raise ValueError(f"--width must be at least 1, not {min(widths)}")
     if key is not None and not paths:
         raise ValueError("--key needs a MATRIX to look in")
     device = devices.resolve("cuda")
