@@ -1,10 +1,12 @@
 """Shapes that have a way of their own, since the usual one would take many times as long."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.sparse
 from forcing import forcing
-from support import EXACT, assert_product, assert_same, host, precise, put, random_dense, with_row_lengths
+from support import BFLOAT16, EXACT, assert_product, assert_same, host, precise, put, random_dense, with_row_lengths
 from tensors import assert_close
 
 import sparsegpu as sg
@@ -133,6 +135,14 @@ def test_the_whole_product_is_for_deep_sums_at_many_entries():
         return sampled.is_whole_product_cheaper(pattern, factor, factor, factor.dtype)
 
     assert cheaper(0.3, 1 << 18) and not any([cheaper(0.3, 64), cheaper(0.02, 1 << 18), cheaper(0.3, 1 << 18, "int32")])
+
+
+@pytest.mark.parametrize("architecture", [75, 80])
+def test_the_whole_product_in_bfloat16_needs_a_gpu_on_which_cublas_has_it(monkeypatch, architecture):
+    pattern = sg.CSRArray(np.ones((256, 256)))._pattern()
+    factor = View(0, (256, 1 << 18), (1 << 19, 2), BFLOAT16, pattern.device, None)
+    monkeypatch.setattr(pattern.device, "hardware", replace(pattern.device.hardware, architecture=architecture))
+    assert sampled.is_whole_product_cheaper(pattern, factor, factor, BFLOAT16) == (architecture == 80)
 
 
 @pytest.mark.parametrize("depth", [3, 40, 600])

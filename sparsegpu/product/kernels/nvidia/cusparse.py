@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sparsegpu.product.kernels.interface import Direct, Format, Operands, Problem
 from sparsegpu.product.kernels.nvidia import spmm
 from sparsegpu.product.kernels.nvidia.repair import Repairing
+from sparsegpu.product.kernels.product_types import libraries_take
 from sparsegpu.runtime.arrays import view_of
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.structure.pattern import Pattern
@@ -43,7 +44,7 @@ class CusparseByName(Cusparse):
 
 def may_win(problem: Problem) -> bool:
     is_wide = problem.width * problem.operand_type.itemsize >= 64  # it is never near our kernels on narrower operands
-    has_type = problem.hardware.architecture >= 80 or problem.result_type.name != "bfloat16"
+    has_type = libraries_take(problem.result_type, problem.hardware)
     return is_wide and has_type and problem.pattern.lengths.longest <= _LONGEST_ROW
 
 

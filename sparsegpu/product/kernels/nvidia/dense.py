@@ -64,17 +64,18 @@ class Gemm(Repairing):
     """It takes operands and results of any layout, and leaves those in C or F order where they lie."""
 
     adds_bias, clue = True, "row"
+    transposed = False  # whether the product is with the pattern's transpose
 
     def stored_values(self, operands: Operands) -> View:
         """In CSR's order."""
-        raise NotImplementedError
+        return operands.values
 
     def bands(self, context: LaunchContext, operands: Operands, shape: Shape, dtype: DType) -> Iterable[View]:
         """The filled matrix as it is multiplied, padded with zeros to `shape`, from the top down."""
         raise NotImplementedError
 
-    def multiply(self, context: LaunchContext, operands: Operands, transposed: bool) -> None:
-        values, out = self.stored_values(operands), operands.out
+    def run(self, context: LaunchContext, operands: Operands) -> None:
+        values, out, transposed = self.stored_values(operands), operands.out, self.transposed
         dtype = dtypes.product_type(values.dtype, operands.dense.dtype)
         given, matrix = operands.dense.as_matrix(), out.as_matrix()
         if given is None:
@@ -131,9 +132,6 @@ class _KeptGemm(Gemm):
     def bands(self, context: LaunchContext, operands: Operands, shape: Shape, dtype: DType) -> Iterable[View]:
         lead = lead_for(operands.pattern.shape[1])
         return [operands.values.restrided(shape, (lead * dtype.itemsize, dtype.itemsize))]
-
-    def run(self, context: LaunchContext, operands: Operands) -> None:
-        self.multiply(context, operands, transposed=False)
 
     def compile_ahead(self, context: LaunchContext, operands: Operands) -> None:
         if _runs_down(operands.dense):

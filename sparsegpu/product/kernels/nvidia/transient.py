@@ -8,7 +8,7 @@ from sparsegpu.dense.contraction.blas import SMALLEST_TILE, is_fast_in
 from sparsegpu.product.kernels.interface import Direct, Operands, Problem
 from sparsegpu.product.kernels.nvidia.dense import Gemm, lead_for, suits_cublas
 from sparsegpu.product.kernels.nvidia.filling import fill
-from sparsegpu.product.kernels.product_types import WORKSPACE_SHARE
+from sparsegpu.product.kernels.product_types import WORKSPACE_SHARE, libraries_take
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import Shape, View, c_strides
 from sparsegpu.runtime.context import LaunchContext
@@ -67,9 +67,7 @@ def costs(problem: Problem) -> tuple[float, float]:
 
 def is_possible(problem: Problem) -> bool:
     dtype, shape, hardware = problem.result_type, problem.shape, problem.hardware
-    if not is_fast_in(dtype, hardware):
-        return False
-    has_type = hardware.architecture >= 80 or dtypes.name_of(dtype) != "bfloat16"
+    has_type = is_fast_in(dtype, hardware) and libraries_take(dtype, hardware)
     return has_type and _band_rows(shape[1], dtype) > 0 and suits_cublas(shape, problem.width, dtype)
 
 
@@ -95,9 +93,6 @@ class Transient(Direct, Gemm):
         yield "Copy: the matrix is written out with its zeros at each call, since it is dense enough for this width."
         yield "Kernel: cuBLAS."
 
-    def stored_values(self, operands: Operands) -> View:
-        return operands.values
-
     def bands(self, context: LaunchContext, operands: Operands, shape: Shape, dtype: DType) -> Iterator[View]:
         """A band of the transpose is some columns of every stored row, so no sum is split."""
         rows, depth = shape
@@ -111,6 +106,3 @@ class Transient(Direct, Gemm):
             filled = memory.restrided(stored, c_strides(stored, dtype.itemsize))
             fill(context, operands.pattern, operands.values, filled, (0, first) if self.transposed else (first, 0))
             yield filled.restrided((own, depth), filled.strides[::-1] if self.transposed else filled.strides)
-
-    def run(self, context: LaunchContext, operands: Operands) -> None:
-        self.multiply(context, operands, self.transposed)
