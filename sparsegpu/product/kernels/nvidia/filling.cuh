@@ -11,9 +11,9 @@ struct CsrRows {
   int64 rows;
 
   // The row's first entry in this column or a later one, or else the row's end.
-  __device__ int64 first_from(int64 row, int64 column) const {
-    const int64 begin = indptr[row];
-    return row_holding(column - 1, indices, begin - 1, min(int64(indptr[row + 1]), begin + column) - 1) + 1;
+  __device__ int64 entry_from(int64 row, int64 column) const {
+    const int64 begin = indptr[row];  // columns are distinct, so at most `column` entries come before it
+    return first_from(Index(column), indices, begin, min(int64(indptr[row + 1]), begin + column));
   }
 };
 
@@ -29,7 +29,8 @@ struct FillTilesArguments {
 
 // Puts those of a thread's entries that lie in `span` columns into its row of the tile. Gives its next entry.
 template <class Matrix, class T>
-__device__ int64 lay_entries(const Matrix& matrix, int64 entry, int64 end, int step, int64 first_column, int span, T* row) {
+__device__ int64 lay_entries(const Matrix& matrix, int64 entry, int64 end, int step, int64 first_column, int span,
+                             T* row) {
   constexpr int kInFlight = 4;
   for (bool is_inside = true; is_inside && entry < end;) {
     int64 columns[kInFlight];
@@ -50,7 +51,8 @@ __device__ int64 lay_entries(const Matrix& matrix, int64 entry, int64 end, int s
 
 // A block lays out each tile of a stretch in shared memory, so that each element is written once, in a whole word.
 template <class Value, class Index, class Offset, class T>
-__global__ void __launch_bounds__(kBlock) fill_tiles(const __grid_constant__ FillTilesArguments<Value, Index, Offset, T> a) {
+__global__ void __launch_bounds__(kBlock)
+    fill_tiles(const __grid_constant__ FillTilesArguments<Value, Index, Offset, T> a) {
   constexpr int kInWord = sizeof(uint4) / sizeof(T);
   const int member = threadIdx.x % a.team, tile_row = threadIdx.x / a.team;
   T* const own = dynamic_shared_memory<T>() + tile_row * a.span;
@@ -62,7 +64,7 @@ __global__ void __launch_bounds__(kBlock) fill_tiles(const __grid_constant__ Fil
     const int64 stored_row = a.first_row + row;
     const bool has_entries = row < a.rows && stored_row < a.matrix.rows;
     const int64 end = has_entries ? a.matrix.indptr[stored_row + 1] : 0;
-    int64 entry = has_entries ? a.matrix.first_from(stored_row, a.first_column + start) + member : 0;
+    int64 entry = has_entries ? a.matrix.entry_from(stored_row, a.first_column + start) + member : 0;
     for (int64 left = start; left < min(start + a.stretch, a.columns); left += a.span) {
       const int span = int(min(int64(a.span), a.columns - left));
       for (int word = member; word < span / kInWord; word += a.team) words[word] = {};
@@ -96,8 +98,9 @@ __device__ Sum sum_of_stored_terms(const Arguments& a, int64 row, const T* dense
   Precise<Sum> sum = {};
   for (int64 first = a.transposed ? 0 : matrix.indptr[row]; first < end; first += kWarp) {
     const int64 at = first + threadIdx.x % kWarp;
-    const int64 entry = a.transposed && at < end ? matrix.first_from(at, row) : at;
-    const bool is_found = at < end && (!a.transposed || (entry < matrix.indptr[at + 1] && matrix.indices[entry] == row));
+    const int64 entry = a.transposed && at < end ? matrix.entry_from(at, row) : at;
+    const bool is_found =
+        at < end && (!a.transposed || (entry < matrix.indptr[at + 1] && matrix.indices[entry] == row));
     const T value = is_found ? convert<T>(matrix.values[entry]) : T{};
     const int64 offset = (is_found && !a.transposed ? matrix.indices[entry] : at) * a.dense_row_step;
     Sum stage = {};
