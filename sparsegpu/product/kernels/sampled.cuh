@@ -117,7 +117,9 @@ __global__ void pick_entries(const __grid_constant__ PickArguments<Index, Offset
     int64 places[kInFlight];
     T picked[kInFlight];
 #pragma unroll
-    for (int n = 0; n < kInFlight; ++n) places[n] = read_only(a.structure.indices + min(first + n * grid_stride(), end - 1));
+    for (int n = 0; n < kInFlight; ++n) {
+      places[n] = read_only(a.structure.indices + min(first + n * grid_stride(), end - 1));
+    }
 #pragma unroll
     for (int n = 0; n < kInFlight; ++n) {
       const int64 row = a.structure.row_of(min(first + n * grid_stride(), end - 1)) - a.first_row;

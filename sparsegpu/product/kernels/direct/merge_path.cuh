@@ -151,7 +151,9 @@ __global__ void join_chunks(const __grid_constant__ MergePathArguments<Types> a)
   if (!ends_here || first == chunk) return;
   Total total = {};
 #pragma unroll 4
-  for (int64 at = first + lane; at <= chunk; at += kWarp) total = total + convert<Total>(a.shared_rows[2 * at + (at < chunk)]);
+  for (int64 at = first + lane; at <= chunk; at += kWarp) {
+    total = total + convert<Total>(a.shared_rows[2 * at + (at < chunk)]);
+  }
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) total = total + from_partner(total, distance);
   if (lane == 0) store_row(a, row, convert<typename Types::Sum>(total));

@@ -50,7 +50,8 @@ struct RowSums {
 
 // The share of a row's entries that this warp's lanes take in a team of kTeam.
 template <int kTeam, int kLanes, int kVector, class Types>
-__device__ RowSums<Types, kVector> sum_in_warp(const RowArguments<Types>& a, int64 begin, int64 end, int64 first_column) {
+__device__ RowSums<Types, kVector> sum_in_warp(const RowArguments<Types>& a, int64 begin, int64 end,
+                                               int64 first_column) {
   using Load = Pack<typename Types::Operand, kVector>;
   constexpr int kGroups = kTeam / kLanes, kInFlight = 4;
   RowSums<Types, kVector> sums = {};
@@ -78,7 +79,9 @@ __device__ RowSums<Types, kVector> sum_in_warp(const RowArguments<Types>& a, int
     }
   }
 #pragma unroll
-  for (int distance = kLanes; distance < kWarp && distance < kTeam; distance *= 2) sums.add(from_partner(sums, distance));
+  for (int distance = kLanes; distance < kWarp && distance < kTeam; distance *= 2) {
+    sums.add(from_partner(sums, distance));
+  }
   return sums;
 }
 

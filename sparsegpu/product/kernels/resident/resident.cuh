@@ -37,7 +37,8 @@ __device__ void run_job(const ResidentArguments& a, const Job& job, int slab, ch
   Step<Shape> ahead[Shape::kAhead];
 #pragma unroll
   for (int i = 0; i < Shape::kAhead; ++i) ahead[i].fetch(a.tiles, step + i);
-  int end = a.first_steps[slice + 1], next_end = a.first_steps[slice + 2], slot = a.slots[slice * Shape::kRuns + position];
+  int end = a.first_steps[slice + 1], next_end = a.first_steps[slice + 2];
+  int slot = a.slots[slice * Shape::kRuns + position];
   typename Step<Shape>::Sums sums = {};
   const auto one_value = Types::term(Shape::kOneValue ? *static_cast<const Value*>(a.tiles.values) : Value{});
   wait_for_copies();

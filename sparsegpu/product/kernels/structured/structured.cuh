@@ -43,7 +43,9 @@ struct Fragments {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       values[piece][step] = __ldcs(a.fragments + stage * kWords + (step * Tile::kPieces + piece) * kWarp + lane);
-      if (piece == 0 && step % 2) positions[step / 2] = __ldcs(a.positions + stage * kPositions + step / 2 * kWarp + lane);
+      if (piece == 0 && step % 2) {
+        positions[step / 2] = __ldcs(a.positions + stage * kPositions + step / 2 * kWarp + lane);
+      }
     }
   }
 
@@ -99,10 +101,14 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kResidentBlocks)
   for (int piece = 0; piece < Tile::kPieces; ++piece) fragments.load(a, own, piece);
   for (int stage = 1; stage < min(kStagesAhead, stages); ++stage) fragments.prefetch(a, own + stage);
   auto& ring = *dynamic_shared_memory<Ring<Shape>>();
-  if (threadIdx.x < Shape::kBuffers) ring.filled[threadIdx.x].expect(1), ring.emptied[threadIdx.x].expect(Shape::kWarps);
+  if (threadIdx.x < Shape::kBuffers) {
+    ring.filled[threadIdx.x].expect(1), ring.emptied[threadIdx.x].expect(Shape::kWarps);
+  }
   __syncthreads();
   wait_for_last_kernel();
-  for (int stage = 0; warp == 0 && stage < min(Shape::kBuffers - Shape::kLag, stages); ++stage) ring.fill(source, stage);
+  for (int stage = 0; warp == 0 && stage < min(Shape::kBuffers - Shape::kLag, stages); ++stage) {
+    ring.fill(source, stage);
+  }
 
   float totals[kSums] = {}, sums[kSums] = {};
 #pragma unroll 1
@@ -138,7 +144,8 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kResidentBlocks)
   for (int half = 0; half < 2; ++half) {
     const int64 row = band * kBandRows + half * 8 + lane / 4;
     const float scale = a.row_scales[row];
-    auto* pairs = reinterpret_cast<Pack<float, 2>*>(a.partials + ((row * a.parts + part) * a.slabs + slab) * Tile::kColumns);
+    auto* pairs =
+        reinterpret_cast<Pack<float, 2>*>(a.partials + ((row * a.parts + part) * a.slabs + slab) * Tile::kColumns);
 #pragma unroll
     for (int j = 0; j < kSums / 4; ++j) {
       const Pack<float, 2> pair = {totals[4 * j + 2 * half] * scale, totals[4 * j + 2 * half + 1] * scale};
