@@ -79,11 +79,21 @@ def plan_for(
     storage, transposed = matrix
 
     def make_plan() -> Plan:
-        sizes = storage.dtype, dense.dtype, math.prod(dense.shape[1:]), context.device.hardware
-        in_place = reads_in_place(dense, storage.nnz), not overlaps and writes_in_place(out, storage.nnz)
-        problem = Problem(storage.pattern, *sizes, transposed, *how, isinstance(storage, TunedStorage), *in_place)
-        problem.reads_columns, problem.context = has_whole_columns(dense), context
-        problem.writes_columns = not overlaps and has_whole_columns(out)
+        problem = Problem(
+            storage.pattern,
+            storage.dtype,
+            dense.dtype,
+            math.prod(dense.shape[1:]),
+            context.device.hardware,
+            transposed,
+            *how,
+            is_tuned=isinstance(storage, TunedStorage),
+            reads_in_place=reads_in_place(dense, storage.nnz),
+            writes_in_place=not overlaps and writes_in_place(out, storage.nnz),
+            reads_columns=has_whole_columns(dense),
+            writes_columns=not overlaps and has_whole_columns(out),
+            context=context,
+        )
         if (candidate := choose(problem)) is None:
             winner = cast(TunedStorage, storage).winner_for(context, problem)
             problem.pattern, problem.transposed = winner.pattern, False

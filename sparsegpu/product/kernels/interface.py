@@ -36,7 +36,7 @@ class Problem:
     hardware: Hardware
     transposed: bool = False  # whether the product is with the pattern's transpose
     reduce: str = "sum"  # or "max" or "min"; "gradient", for that of either; or "update", a sum with a beta of 1
-    algorithm: str = "auto"
+    algorithm: str = "auto"  # or "cusparse"; or "sparse", which rules out a transient dense matrix
     winner_type: DType | None = None  # see gather/reductions.py
     is_tuned: bool = False
     # Whether the operand, or the result, is not to be copied though its columns are not adjacent. Only the gather can.
@@ -103,7 +103,8 @@ class Problem:
 
     @functools.cached_property
     def entry_rows(self) -> Any:
-        return rows_of_entries(self.pattern).astype(INT32, copy=False)
+        entries = self.xp.arange(self.pattern.nnz, dtype=self.indptr.dtype)
+        return self.xp.searchsorted(self.indptr[1:], entries, "right").astype(INT32, copy=False)
 
     @functools.cached_property
     def community_order(self) -> Any:
@@ -228,11 +229,3 @@ def left_to_gather(problem: Problem, entries: Any, their_places: Any, slots: int
     places = left_before[:-1] + slots
     places[entries] = their_places
     return pattern_of(problem.indices[is_left], left_before[problem.indptr], pattern.shape[1], pattern.device), places
-
-
-def rows_of_entries(pattern: Pattern) -> Any:
-    """For `Problem.xp`."""
-    xp = integers.namespace(pattern.device)
-    return xp.searchsorted(
-        integers.wrapped(pattern.indptr)[1:], xp.arange(pattern.nnz, dtype=pattern.indptr.dtype), "right"
-    )

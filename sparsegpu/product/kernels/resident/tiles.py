@@ -30,7 +30,7 @@ class TileShape(NamedTuple):
 
 
 def tile_shape(problem: Problem) -> TileShape | None:
-    """None if the types leave a lane too many sums."""
+    """None if the types leave a lane too many sums, or the matrix is too large."""
     size, columns = problem.operand_type.itemsize, problem.pattern.shape[1]
     row_bytes = min(ROW_BYTES, power_of_two(problem.width) * size)
     # Two lanes write whole sectors of partial sums. Each further one fetches the entries again.

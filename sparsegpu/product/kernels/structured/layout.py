@@ -1,6 +1,6 @@
 """Finds the dense part of a matrix, and lays it out in 2:4 tiles. It runs on NumPy's arrays and on `Integers` alike.
 
-The part is the most popular columns, of all rows or of the longest. Its columns are dealt into groups of four, popular
+The part is the most popular columns, of all rows or of the longest. Its columns are put in groups of four, popular
 ones beside rare ones, so that a row seldom has more than two entries in a group. Further ones are left to the gather.
 """
 
@@ -47,13 +47,13 @@ class StructuredLayout:
         return self.bands * BAND_ROWS * len(self.dense_order) // 2
 
 
-def _dealt(ranked: Any, depth: int, filler: int) -> Any:
-    """Into rows of four, to and fro."""
-    hands = np.full(depth, filler, ranked.dtype)
-    hands[: len(ranked)] = ranked[:depth]
-    hands = hands.reshape(4, -1)
-    hands[1::2] = hands[1::2, ::-1]
-    return hands.T
+def _in_groups(ranked: Any, depth: int, filler: int) -> Any:
+    """As rows of four, in snake order: each row gets one from every quarter of the ranking."""
+    padded = np.full(depth, filler, ranked.dtype)
+    padded[: len(ranked)] = ranked[:depth]
+    quarters = padded.reshape(4, -1)
+    quarters[1::2] = quarters[1::2, ::-1]
+    return quarters.T
 
 
 def _popular_columns(problem: Problem, shortest_row: int) -> tuple[Any, Any, int]:
@@ -72,7 +72,7 @@ def _popular_columns(problem: Problem, shortest_row: int) -> tuple[Any, Any, int
 def _entries_held(densities: Any, depth: int) -> float:
     """In a row, on average, if columns are used independently."""
     none, one = np.ones(depth // 4), np.zeros(depth // 4)
-    for chance in _dealt(densities, depth, 0).T:
+    for chance in _in_groups(densities, depth, 0).T:
         none, one = none * (1 - chance), one * (1 - chance) + none * chance
     return float((2 - 2 * none - one).sum())
 
@@ -100,7 +100,7 @@ def lay_out(problem: Problem, part: Part) -> StructuredLayout:
     """See `multiply_sparse` in warpgroup.cuh for where a lane keeps its values and their positions."""
     pattern, xp, steps = problem.pattern, problem.xp, part.depth // STEP_DEPTH
     order, _, rows = _popular_columns(problem, part.shortest_row)
-    dense_order, bands = _dealt(order.astype(INT32), part.depth, -1).ravel(), -(-rows // BAND_ROWS)
+    dense_order, bands = _in_groups(order.astype(INT32), part.depth, -1).ravel(), -(-rows // BAND_ROWS)
     used = np.flatnonzero(dense_order >= 0).astype(INT32)
     depths = xp.zeros(pattern.shape[1], INT32)  # from 1 on, for the columns that have one
     depths[xp.asarray(dense_order[used])] = xp.asarray(used + 1)
