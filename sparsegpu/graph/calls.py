@@ -8,7 +8,6 @@ from sparsegpu.graph.graph import Graph
 from sparsegpu.graph.operands import (
     SOURCES,
     TARGETS,
-    cast,
     check_alike,
     check_edges,
     check_nodes,
@@ -17,6 +16,8 @@ from sparsegpu.graph.operands import (
     result_type,
 )
 from sparsegpu.graph.structure import heads_and_depth
+from sparsegpu.product.aggregation import check_reduce
+from sparsegpu.torch.calls import cast
 from sparsegpu.torch.operators import widened
 
 
@@ -26,8 +27,7 @@ def aggregate(g: Graph, x: Tensor, weight: Tensor | None = None, *, reduce: str 
     `x` is (sources, heads, depth), and `weight` is (edges,) or (edges, heads). Equal terms share a gradient evenly.
     """
     check_nodes(g, x, "x", SOURCES, (1, 2, 3))
-    if reduce not in ("sum", "mean", "max", "min"):
-        raise ValueError(f"reduce must be 'sum', 'mean', 'max' or 'min', not {reduce!r}")
+    check_reduce(reduce, False)
     if x.ndim == 1:
         return aggregate(g, x[:, None], weight, reduce=reduce)[:, 0]
     if weight is not None:
@@ -129,13 +129,8 @@ def attention(
     check_alike("v", v.shape[1:-1], "k", k.shape[1:-1], "heads")
     bias = None if bias is None else check_edges(g, bias, "bias", heads_and_depth(v)[0])
     dtype = result_type("v", v, q, k, bias)
-    operands = (
-        cast(q, dtype),
-        cast(k, dtype),
-        cast(v, dtype),
-        None,
-        None if bias is None else cast(bias, widened(dtype)),
-    )
+    bias = None if bias is None else cast(bias, widened(dtype))
+    operands = cast(q, dtype), cast(k, dtype), cast(v, dtype), None, bias
     return _attend(g, "Dot", operands, None if scale is None else _number(scale, "scale"), 0.0, dropout)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
-from sparsegpu.graph.structure import SCALINGS, Attention, Layout, Structure, has_heads, heads_and_depth
+from sparsegpu.graph.structure import Attention, Layout, Structure, has_heads, heads_and_depth
 from sparsegpu.torch.operators import widened
 
 _RUN_ELEMENTS = 1 << 17  # of the messages that exist at once, which then stay in cache
@@ -17,8 +17,8 @@ _SPLITMIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)  # as i
 Terms = Callable[[slice], Tensor]  # those of a run of edges
 
 
-def _by_head(nodes: Tensor, by_head: bool = True) -> Tensor:
-    return nodes.reshape(len(nodes), *heads_and_depth(nodes, by_head))
+def _by_head(nodes: Tensor) -> Tensor:
+    return nodes.reshape(len(nodes), *heads_and_depth(nodes))
 
 
 def _leak(x: Tensor, slope: float) -> Tensor:
@@ -66,7 +66,7 @@ class CpuStructure(Structure):
         return torch.cat([terms(run).sum(-1, dtype=torch.float64) for run in self._runs(like)])
 
     def _taken(self, edges: Tensor | None, absent: float) -> Tensor:
-        """An edge tensor as (edges in effect, heads or 1)."""
+        """A copy of an edge tensor, as (edges in effect, heads or 1)."""
         if edges is None:
             return self._numbers.new_full((len(self._numbers), 1), absent, dtype=torch.float32)
         return (edges if edges.ndim > 1 else edges[:, None])[self._numbers]
@@ -82,10 +82,7 @@ class CpuStructure(Structure):
         self, reverse: bool, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tensor | None, scaling: str
     ) -> Tensor:
         rows, far, factors = _by_head(x), self._rows(not reverse)[0], self._taken(weight, 1).double()
-        for halves, ends in zip(SCALINGS[scaling], (self._targets, self._sources), strict=True):
-            if halves:
-                scales = self.degrees(False).double().pow(-halves / 2).nan_to_num(posinf=0)
-                factors = factors * scales[ends, None]
+        self.scale(factors, self._sources, self._targets, scaling)
         total = self._total(reverse, rows, lambda run: rows[far[run]] * factors[run, :, None])
         if eps is not None:
             total += (1 + eps.double()) * rows

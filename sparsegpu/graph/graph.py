@@ -9,18 +9,15 @@ from torch import Tensor
 from sparsegpu.graph import operators
 from sparsegpu.graph.structure import key_for, structure_for
 from sparsegpu.graph.tuned import tuned
+from sparsegpu.torch.calls import checked_dense
 
 _PICKLE_VERSION = 1
 
 
 def plain_edges(edge_index: Tensor) -> Tensor:
-    if not isinstance(edge_index, Tensor):
-        raise TypeError(f"edge_index must be a PyTorch tensor, not {type(edge_index).__name__}")
-    if type(edge_index) is not Tensor and hasattr(edge_index, "as_tensor"):  # PyTorch Geometric's EdgeIndex
-        edge_index = edge_index.as_tensor()
-    if edge_index.layout != torch.strided:
-        raise TypeError(f"edge_index must be dense, but its layout is {edge_index.layout}")
-    if edge_index.dtype not in (torch.int32, torch.int64):
+    if type(edge_index) is not Tensor and isinstance(edge_index, Tensor) and hasattr(edge_index, "as_tensor"):
+        edge_index = edge_index.as_tensor()  # PyTorch Geometric's EdgeIndex
+    if checked_dense(edge_index, "edge_index").dtype not in (torch.int32, torch.int64):
         raise TypeError(f"edge_index must be int32 or int64, not {edge_index.dtype}")
     if edge_index.ndim != 2 or edge_index.shape[0] != 2:
         raise ValueError(f"edge_index must have the shape (2, edges), not {tuple(edge_index.shape)}")
@@ -61,7 +58,7 @@ class Graph:
         if size is None:
             size = max(0, int(edge_index.max()) + 1) if edge_index.numel() else 0
         pair = _pair(size)
-        self._hold(operators.build_graph(edge_index, *pair, False, False, bool(check)), edge_index, pair, False)
+        self._hold(operators.build_graph(edge_index, *pair, False, bool(check)), edge_index, pair, False)
 
     def _hold(self, key: Tensor, edge_index: Tensor, size: tuple[int, int], loops: bool) -> None:
         self._key, self._device, self.size = key, edge_index.device, size
@@ -107,7 +104,7 @@ class Graph:
         if state["version"] > _PICKLE_VERSION:
             raise ValueError(f"this pickle has format version {state['version']}, and needs a newer sparsegpu")
         edge_index, (sources, targets), loops = state["edge_index"], state["size"], state["loops"]
-        key = operators.build_graph(edge_index, sources, targets, loops, False, False)
+        key = operators.build_graph(edge_index, sources, targets, loops, False)
         self._hold(key, edge_index, (sources, targets), loops)
         if state["is_tuned"]:
             self._key = self.tuned()._key

@@ -1,25 +1,21 @@
-"""Checks the tensors of a call on a graph, and brings them to one type, in Python that `torch.compile` can trace."""
+"""Checks the tensors of a call on a graph, and finds their common type, in Python that `torch.compile` can trace."""
 
 import torch
 from torch import Tensor
 
 from sparsegpu.graph.graph import Graph
-from sparsegpu.torch.calls import autocast_type
+from sparsegpu.torch.calls import autocast_type, checked_dense
 
 SOURCES, TARGETS = 0, 1
-_FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
+FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
 
 
 def check_tensor(g: Graph, tensor: Tensor, name: str) -> None:
     if not isinstance(g, Graph):
         raise TypeError(f"g must be a sparsegpu.graph.Graph, not {type(g).__name__}")
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a PyTorch tensor, not {type(tensor).__name__}")
-    if tensor.layout != torch.strided:
-        raise TypeError(f"{name} must be dense, but its layout is {tensor.layout}")
-    if tensor.device != g._device:
+    if checked_dense(tensor, name).device != g._device:
         raise ValueError(f"{name} is on {tensor.device}, but the graph is on {g._device}")
-    if tensor.dtype not in _FLOATS and (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+    if tensor.dtype not in FLOATS and (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
         raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {tensor.dtype}")
 
 
@@ -63,11 +59,6 @@ def result_type(name: str, first: Tensor, *others: Tensor | None) -> torch.dtype
         if tensor is not None and tensor.dtype != dtype:
             dtype = torch.promote_types(dtype, tensor.dtype)
             widest = tensor if tensor.is_floating_point() else widest
-    if dtype not in _FLOATS:
+    if dtype not in FLOATS:
         raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {first.dtype}")
     return dtype if dtype == torch.float64 else autocast_type(widest) or dtype
-
-
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Even a `to` that does nothing costs host time."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)

@@ -13,8 +13,8 @@ from sparsegpu.torch.operators import widened
 
 
 @operator
-def build_graph(edge_index: Tensor, sources: int, targets: int, loops: bool, flipped: bool, check: bool) -> Tensor:
-    return key_for(built(edge_index, Layout(sources, targets, loops, flipped), check))
+def build_graph(edge_index: Tensor, sources: int, targets: int, loops: bool, check: bool) -> Tensor:
+    return key_for(built(edge_index, Layout(sources, targets, loops, flipped=False), check))
 
 
 @operator

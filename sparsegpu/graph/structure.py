@@ -107,8 +107,14 @@ class Structure(abc.ABC):
     def attention_gradients(self, attention: Attention, normalizers: Tensor, gradient: Tensor) -> list[Tensor]:
         """For those of `target`, `source`, `values`, `weight` and `bias` that it has."""
 
-    def renumbered(self) -> "Structure":
-        """Another structure over the same memory."""
+    def scale(self, values: Tensor, sources: Tensor, targets: Tensor, scaling: str) -> None:
+        """Divides `values`, a float64 row for each of these edges, by the powers of degrees in `SCALINGS`."""
+        for halves, ends in zip(SCALINGS[scaling], (targets, sources), strict=True):
+            if halves:
+                values *= self.degrees(False).double().pow(-halves / 2).nan_to_num(posinf=0)[ends, None]
+
+    def alias(self) -> "Structure":
+        """Another structure over the same memory, with a key of its own."""
         other = object.__new__(type(self))
         vars(other).update(vars(self), number=_register(other))
         return other

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sparsegpu.graph.structure import SCALINGS, Structure
+from sparsegpu.graph.structure import Structure
 from sparsegpu.matrix.calls import matmul
 from sparsegpu.matrix.csr import CSRArray
 from sparsegpu.torch.operators import widened
@@ -21,10 +21,8 @@ class TunedSum:
     def _both_ways(self, scaling: str, dtype: torch.dtype) -> tuple[CSRArray, CSRArray]:
         structure = self._structure
         sources, targets, _ = structure.edges()
-        values, degrees = torch.ones_like(sources, dtype=torch.float64), structure.degrees(False).double()
-        for halves, ends in zip(SCALINGS[scaling], (targets, sources), strict=True):
-            if halves:
-                values *= degrees.pow(-halves / 2).nan_to_num(posinf=0)[ends]
+        values = torch.ones_like(sources, dtype=torch.float64)
+        structure.scale(values[:, None], sources, targets, scaling)
         shape = structure.layout.targets, structure.layout.sources
         entries = torch.sparse_coo_tensor(torch.stack([targets, sources]), values, shape, check_invariants=False)
         matrix = CSRArray(entries.coalesce().to(dtype), device=str(structure.device)).tuned()
@@ -39,6 +37,6 @@ class TunedSum:
 
 
 def tuned(structure: Structure) -> Structure:
-    other = structure.renumbered()
+    other = structure.alias()
     other.tuned_sum = TunedSum(structure)
     return other

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing, aggr
 
+from sparsegpu.graph.operands import FLOATS
 from sparsegpu.pyg.linears import has_hooks
 
 REDUCTIONS = {
@@ -17,7 +18,6 @@ REDUCTIONS = {
     aggr.MinAggregation: "min",
     aggr.MultiAggregation: "several",
 }
-_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 _STEPS = "message", "aggregate", "message_and_aggregate", "update", "edge_update", "edge_updater"
 
 
@@ -73,7 +73,7 @@ def uncovered_input(source: Tensor, target: Tensor | None, edge_index: Tensor) -
 
 
 def _is_matrix(x: Tensor) -> bool:
-    return isinstance(x, Tensor) and x.ndim == 2 and x.dtype in _FLOATS and x.layout == torch.strided
+    return isinstance(x, Tensor) and x.ndim == 2 and x.dtype in FLOATS and x.layout == torch.strided
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -48,12 +48,8 @@ def gain_of_mapping_first(module: Any, x: Tensor) -> int:
 
 
 def plus_root(module: Any, x: Tensor, root: Any, target: Any) -> Tensor:
-    """`module(x) + root(target)`, where `root` may be None. The second product adds to the first in place.
-
-    Compiled code gets the plain sum, and the compiler chooses how to add.
-    """
-    may_add = root is not None and not torch.compiler.is_compiling() and not is_autocast(target)
-    if may_add and is_plain(module) and is_plain(root) and root.bias is None:
+    """`module(x) + root(target)`, where `root` may be None. The second product adds to the first in place."""
+    if root is not None and not is_autocast(target) and is_plain(module) and is_plain(root) and root.bias is None:
         return linear(x, module.weight, module.bias).addmm_(target, root.weight.t())
     out: Tensor = module(x) if root is None else module(x) + root(target)
     return out

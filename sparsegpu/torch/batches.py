@@ -7,10 +7,7 @@ from torch import Tensor
 
 from sparsegpu.torch.derivatives import along
 from sparsegpu.torch.eager import Arguments, Axes, Batch, Batched, replaced
-from sparsegpu.torch.operators import (
-    look_up,
-    product,
-)
+from sparsegpu.torch.operators import look_up, product
 
 
 def product_batch(size: int, axes: Axes, arguments: Arguments) -> Batched | None:

@@ -63,7 +63,7 @@ def autocast_type(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if is_cast else None
 
 
-def _checked(tensor: Tensor, name: str) -> Tensor:
+def checked_dense(tensor: Tensor, name: str) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a PyTorch tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided:
@@ -71,7 +71,7 @@ def _checked(tensor: Tensor, name: str) -> Tensor:
     return tensor
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     """Even a `to` that does nothing costs host time."""
     return tensor if dtype is None or dtype == tensor.dtype else tensor.to(dtype)
 
@@ -96,21 +96,21 @@ def multiply(
     name = "the input" if on_left else "B"
     rows, columns = handle.shape[::-1] if transposed else handle.shape
     shape = (columns, rows) if on_left else (rows, columns)
-    axis = summed_axis(shape, tuple(_checked(dense, name).shape), on_left, "the matrix", name)
-    if values is not None and _checked(values, "values").shape != (handle.nnz,):
+    axis = summed_axis(shape, tuple(checked_dense(dense, name).shape), on_left, "the matrix", name)
+    if values is not None and checked_dense(values, "values").shape != (handle.nnz,):
         raise ValueError(f"values has the shape {tuple(values.shape)}, but the matrix has {handle.nnz} stored entries")
     if values is not None and values.device != dense.device:
         raise ValueError(f"values is on {values.device}, but {name} is on {dense.device}")
-    if bias is not None and _checked(bias, "bias").shape != (rows,):
+    if bias is not None and checked_dense(bias, "bias").shape != (rows,):
         product = multiply(handle, transposed, dense, on_left, values, reduce)
         return product + bias.to(product.dtype)
     if bias is not None and bias.device != dense.device:
         raise ValueError(f"bias is on {bias.device}, but {name} is on {dense.device}")
 
     value_type = getattr(torch, handle.type_name) if values is None else values.dtype
-    cast = None if value_type == torch.float64 or value_type.is_complex else autocast_type(dense)
-    if cast is not None:  # the values stay as they are, so that their gradient keeps its range
-        dense = dense.to(cast)
+    narrow = None if value_type == torch.float64 or value_type.is_complex else autocast_type(dense)
+    if narrow is not None:  # the values stay as they are, so that their gradient keeps its range
+        dense = dense.to(narrow)
     full = torch.promote_types(value_type, dense.dtype)
     check_reduce(reduce, full.is_complex)
     if reduce == "mean" and _is_exact(full):
@@ -118,13 +118,13 @@ def multiply(
     is_traced = _is_traced()
     if values is None and is_traced:
         _follow_writes(handle.number)
-    key, dtype = handle.key, cast or full
+    key, dtype = handle.key, narrow or full
     if values is None and handle.is_writable and (is_traced or _may_run_backward(dense)):
         values = operators.look_up(key, transposed, "values", dense.new_empty(0).detach(), handle.nnz, value_type)
 
     result: Tensor
     if reduce in ("sum", "mean"):
-        is_mean, bias = reduce == "mean", None if bias is None else _cast(bias, dtype)
+        is_mean, bias = reduce == "mean", None if bias is None else cast(bias, dtype)
         result = operators.product(
             key, transposed, values, dense, False, axis, rows, widened(full) if is_mean else dtype, is_mean, bias
         )
@@ -137,10 +137,11 @@ def multiply(
 
 
 def sample(handle: Handle, transposed: bool, x: Tensor, y: Tensor) -> Tensor:
-    check_factors(handle.shape[::-1] if transposed else handle.shape, _checked(x, "X").shape, _checked(y, "Y").shape)
+    shape = handle.shape[::-1] if transposed else handle.shape
+    check_factors(shape, checked_dense(x, "X").shape, checked_dense(y, "Y").shape)
     if x.device != y.device:
         raise ValueError(f"X is on {x.device}, but Y is on {y.device}")
-    x, y = _cast(x, autocast_type(x)), _cast(y, autocast_type(y))
+    x, y = cast(x, autocast_type(x)), cast(y, autocast_type(y))
     dtype = torch.promote_types(x.dtype, y.dtype)
-    result: Tensor = operators.sample(handle.key, transposed, _cast(x, dtype), _cast(y, dtype).T, handle.nnz, dtype)
+    result: Tensor = operators.sample(handle.key, transposed, cast(x, dtype), cast(y, dtype).T, handle.nnz, dtype)
     return result

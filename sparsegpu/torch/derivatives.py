@@ -55,8 +55,8 @@ def product_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
             sample(key, ctx.transposed, x, y, values.shape[0], _gradient_type(gradient, values.dtype)), values.dtype
         )
     if ctx.needs_input_grad[3]:
-        shape = not ctx.trans_a, ctx.axis, ctx.inner, _gradient_type(gradient, ctx.dtype), False, None
-        of_dense = _as_gradient(product(key, ctx.transposed, values, gradient.conj(), *shape).conj(), ctx.dtype)
+        options = not ctx.trans_a, ctx.axis, ctx.inner, _gradient_type(gradient, ctx.dtype), False, None
+        of_dense = _as_gradient(product(key, ctx.transposed, values, gradient.conj(), *options).conj(), ctx.dtype)
     return None, None, of_values, of_dense, *[None] * 5, of_bias
 
 
@@ -69,8 +69,8 @@ def sample_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     key, x, y = ctx.saved_tensors
 
     def of(own: Tensor, other: Tensor, trans_a: bool) -> Tensor:
-        shape = trans_a, 0, own.shape[0], _gradient_type(gradient, own.dtype), False, None
-        return _as_gradient(product(key, ctx.transposed, gradient, other.conj(), *shape), own.dtype)
+        options = trans_a, 0, own.shape[0], _gradient_type(gradient, own.dtype), False, None
+        return _as_gradient(product(key, ctx.transposed, gradient, other.conj(), *options), own.dtype)
 
     needs_x, needs_y = ctx.needs_input_grad[2:4]
     return None, None, of(x, y, False) if needs_x else None, of(y, x, True) if needs_y else None, None, None

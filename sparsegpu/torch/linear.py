@@ -152,7 +152,8 @@ class SparseLinear(torch.nn.Module):
         self._follow_buffers(is_new=(is_lent or self.indices is not before) and self.indices is not indices)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_pattern"}  # type: ignore[no-untyped-call]
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "_pattern"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

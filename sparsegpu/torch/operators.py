@@ -52,16 +52,16 @@ def _run(
     key, transposed, values = matrix
     original, kind = storage_for(int(key)), dtypes.supported(dtype, "the result")
 
-    def view_of(tensor: Tensor, name: str) -> View:
+    def checked(tensor: Tensor, name: str) -> View:
         check_device(original.device, view := as_view(tensor.detach(), name), name)
         return view
 
     def compute(recorder: Recorder | None) -> Any:
         storage, is_transposed = original, transposed
         if values is not None:
-            storage, is_transposed = with_shared_values(original, transposed, view_of(values, "values")), False
+            storage, is_transposed = with_shared_values(original, transposed, checked(values, "values")), False
             storage.values.is_operand = True
-        views = [view_of(tensor, name) for name, tensor in inputs.items()]
+        views = [checked(tensor, name) for name, tensor in inputs.items()]
         return call.run(
             lambda context, *arrays: work(context, (storage, is_transposed), *arrays),
             views,

@@ -15,11 +15,12 @@ from sparsegpu.runtime.lifetimes import Resource
 from sparsegpu.structure.transposition.column_sort import DIGITS, passes_and_bits, span_and_spans
 
 BUILD_ADJACENCY = kernel_template(__file__, "build_adjacency")
-_FIELDS = (
-    *("row_ends", "neighbour_ends", "is_wide", "stride", "given", "drops_loops", "readers", "origin", "origin_starts"),
-    *("sorted", "spare", "counts", "findings", "starts", "cut_rows", "edges", "rows", "neighbours", "cuts"),
-    *("cut_shift", "span", "spans", "passes", "bits"),
-)
+# The kernel's fields, as in the tuples of these names in `_fill`. To pass them by name would take microseconds more.
+_READING = "row_ends", "neighbour_ends", "is_wide", "stride", "given", "drops_loops"
+_ORIGIN = "origin", "origin_starts"  # `origin`, `sorted` and `spare` are three words each
+_SORTING = "sorted", "spare", "counts"
+_INDEX = "findings", "starts", "cut_rows"
+_SIZES = "readers", "edges", "rows", "neighbours", "cuts", "cut_shift", "span", "spans", "passes", "bits"
 _NO_EDGE_INDEX, _NO_ORIGIN = (0,) * 6, (0,) * 4
 _MOST_BLOCKS, _READS_EACH = 2048, 4  # that read or index, and the edges for a thread of a smaller graph
 _GRID_STEP = 64  # a grid is rounded up to this, since a sampler makes a graph of another size at each step
@@ -36,7 +37,7 @@ def pytorch() -> Library:
 
 @functools.cache
 def _step(device: Device, blocks: int) -> Step:
-    return Launch(BUILD_ADJACENCY(), (blocks, 1, 1)).as_step(device, _FIELDS)
+    return Launch(BUILD_ADJACENCY(), (blocks, 1, 1)).as_step(device, _READING + _ORIGIN + _SORTING + _INDEX + _SIZES)
 
 
 class Adjacency(Resource):
@@ -78,18 +79,18 @@ class Adjacency(Resource):
         return other
 
     def _fill(self, context: LaunchContext, neighbours: int, reading: tuple[int, ...], origin: tuple[int, ...]) -> None:
-        """`reading` are the kernel's arguments up to `drops_loops`, and `origin` the two of that name."""
         edges, rows = self.edges, self.rows
         span, spans = span_and_spans(self.device, edges)
         passes, bits = passes_and_bits(rows + 1) if edges else (0, 0)
         readers = 0 if self.origins else min(_MOST_BLOCKS, -(-edges // (_READS_EACH * BLOCK)))
         blocks = readers + passes * (2 * spans + DIGITS) + min(_MOST_BLOCKS, max(rows + 2, self.cuts) // BLOCK + 1)
         keys = context.allocate(16 * edges + 4 * DIGITS * (spans + 1))
-        scratch = keys + 4 * edges, keys + 8 * edges, keys + 12 * edges, keys + 16 * edges
-        arrays = keys, self._numbers, self._neighbours, *scratch, self._findings, self.starts, self._cut_rows
-        sizes = edges, rows, neighbours, self.cuts, self._cut_shift, span, spans, passes, bits
+        spare, counts = (keys + 4 * edges, keys + 8 * edges, keys + 12 * edges), keys + 16 * edges
+        sorting = keys, self._numbers, self._neighbours, *spare, counts
+        index = self._findings, self.starts, self._cut_rows
+        sizes = readers, edges, rows, neighbours, self.cuts, self._cut_shift, span, spans, passes, bits
         context.zero(self._findings, 4 * _FINDINGS)
-        _step(self.device, blocks + -blocks % _GRID_STEP)(context.stream, (*reading, readers, *origin, *arrays, *sizes))
+        _step(self.device, blocks + -blocks % _GRID_STEP)(context.stream, reading + origin + sorting + index + sizes)
         if not self.is_captured:
             context.fills(self)
 

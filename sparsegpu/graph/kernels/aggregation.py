@@ -5,7 +5,8 @@ import math
 
 import torch
 
-from sparsegpu.graph.kernels.traversal import WIDEST_LOAD, Pass, Tiling, lanes_for, vector_for
+from sparsegpu.graph.kernels.traversal import Pass, Tiling, lanes_for, sum_bytes, vector_for
+from sparsegpu.runtime.arrays import WIDEST_ACCESS
 from sparsegpu.runtime.jit.kernels import kernel_template, template
 
 AGGREGATE_EDGES = kernel_template(__file__, "aggregate_edges")
@@ -18,13 +19,14 @@ _LANE_BYTES = 32  # of a row, for a lane of a dot product: each edge's shuffles 
 def tiling_for(name: str, dtype: torch.dtype, depth: int, is_banded: bool) -> Tiling:
     vector = vector_for(dtype, depth)
     vectors = (min(depth, _BAND_BYTES // dtype.itemsize) if is_banded else depth) / vector
+    load_bytes = vector * sum_bytes(dtype)  # in registers
     if name == "Sum":
         lanes = lanes_for(vectors)
-        if vector * max(4, dtype.itemsize) > WIDEST_LOAD:  # a load of 16-bit numbers takes twice the registers
+        if load_bytes > WIDEST_ACCESS:  # a load of 16-bit numbers takes twice the registers
             return Tiling(dtype, lanes, vector, 1, depth=4, blocks=4)
-        loads = max(1, min(math.ceil(vectors / lanes), WIDEST_LOAD // (vector * max(4, dtype.itemsize))))
+        loads = max(1, min(math.ceil(vectors / lanes), WIDEST_ACCESS // load_bytes))
         return Tiling(dtype, lanes, vector, loads, depth=8 if is_banded else 4, blocks=5 if is_banded else 6)
-    wanted = min(4, _LANE_BYTES // (vector * max(4, dtype.itemsize))) if name == "EdgeDot" else 1
+    wanted = min(4, _LANE_BYTES // load_bytes) if name == "EdgeDot" else 1
     lanes = lanes_for(max(vectors / wanted, min(vectors, 8)))
     return Tiling(dtype, lanes, vector, max(1, min(math.ceil(vectors / lanes), wanted)), depth=4, blocks=3)
 

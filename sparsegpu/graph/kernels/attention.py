@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from sparsegpu.graph.kernels.traversal import Pass, Tiling, lanes_for, vector_for
+from sparsegpu.graph.kernels.traversal import Pass, Tiling, lanes_for, sum_bytes, vector_for
 from sparsegpu.graph.structure import Attention, heads_and_depth
 from sparsegpu.runtime.jit.kernels import kernel_template, power_of_two, template
 
 ATTEND_EDGES = kernel_template(__file__, "attend_edges")
-_GIVEN = "target source values weight bias seed normalizers result summaries by_near by_values by_weight by_bias"
+_INPUTS = "target", "source", "values", "weight", "bias", "seed"
+_OF_PASS = "normalizers", "result", "summaries", "by_near", "by_values", "by_weight", "by_bias"
 _FEW_LOADS = 8  # more are rounded up to a power of two, so that few kernels are compiled
 
 
@@ -40,12 +41,12 @@ def problem_of(it: Attention) -> Problem:
     return Problem(it.score, summed.dtype, heads, depth, value_depth, *has, bias is not None and bias.ndim > 1)
 
 
-def tiling_for(name: str, problem: Problem) -> Tiling:
+def tiling_for(problem: Problem) -> Tiling:
     vectors = max(1, problem.depth or 0, problem.value_depth) / problem.vector
     lanes = lanes_for(vectors)
     loads = math.ceil(vectors / lanes)
     loads = loads if loads <= _FEW_LOADS else power_of_two(loads)
-    words = loads * problem.vector * max(4, problem.dtype.itemsize) // 4  # the registers of a lane's share of a row
+    words = loads * problem.vector * sum_bytes(problem.dtype) // 4  # the registers of a lane's share of a row
     blocks = 4 if words <= 4 else 2 if words <= 8 else 1
     return Tiling(problem.dtype, lanes, problem.vector, loads, 2 if loads <= 4 else 1, blocks)
 
@@ -61,7 +62,7 @@ def _numbers(name: str, problem: Problem, values: int) -> int:
 @functools.lru_cache(1024)
 def attention(name: str, problem: Problem, numbers: tuple[float, float, float, int]) -> Pass:
     """`numbers` are the scale, the slope, and dropout's factor and threshold."""
-    tiling = tiling_for(name, problem)
+    tiling = tiling_for(problem)
     as_real = struct.Struct("d" if problem.dtype == torch.float64 else "f").pack
     depths = {problem.value_depth, problem.value_depth if problem.depth is None else problem.depth}
     return Pass(
@@ -73,7 +74,7 @@ def attention(name: str, problem: Problem, numbers: tuple[float, float, float, i
         _numbers(name, problem, tiling.columns),
         (problem.heads, 1, problem.heads),
         depths != {tiling.slab},
-        tuple(_GIVEN.split()),
+        _INPUTS + _OF_PASS,
         scale=as_real(numbers[0]),
         slope=as_real(numbers[1]),
         rescale=as_real(numbers[2]),

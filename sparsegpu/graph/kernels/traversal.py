@@ -11,12 +11,12 @@ from torch import Tensor
 
 from sparsegpu.graph.kernels.adjacency import Adjacency, pytorch
 from sparsegpu.runtime import dtypes
+from sparsegpu.runtime.arrays import WIDEST_ACCESS
 from sparsegpu.runtime.context import LaunchContext, Step, usual_stream
 from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.jit.compiler import Instance
 from sparsegpu.runtime.jit.kernels import BLOCK, MOST_GRID_ROWS, WARP, Launch, compile_ahead, power_of_two, template
 
-WIDEST_LOAD = 16
 _THREADS = 64  # kWalkBlock
 _LONGEST_ROW = 1 << 31  # in bytes: the kernels step between rows in 32 bits
 _GRID_BITS = 5  # a grid is rounded up to these, so that the graphs of a sampler share their launches
@@ -45,9 +45,14 @@ class Tiling:
         return self.lanes * self.columns
 
 
+def sum_bytes(dtype: torch.dtype) -> int:
+    """Of the `Real` in which a kernel holds an element of this type."""
+    return max(4, dtype.itemsize)
+
+
 def vector_for(dtype: torch.dtype, *depths: int) -> int:
     """By the shapes alone, so that the order of a sum does not depend on where its operands lie."""
-    return math.gcd(WIDEST_LOAD // dtype.itemsize, *depths)
+    return math.gcd(WIDEST_ACCESS // dtype.itemsize, *depths)
 
 
 def lanes_for(vectors: float) -> int:
@@ -59,7 +64,7 @@ def readable(tensor: Tensor | None, vector: int = 1) -> Tensor | None:
     if tensor is None:
         return None
     size = tensor.itemsize
-    alignment = min(WIDEST_LOAD, vector * size)
+    alignment = min(WIDEST_ACCESS, vector * size)
     if tensor.is_contiguous():
         is_good = not tensor.data_ptr() % alignment
     else:
@@ -88,11 +93,11 @@ class Pass:
         **fixed: Any,
     ) -> None:
         """`parts` are the heads, the slabs of each, and how many of them all run together."""
-        (heads, slabs, together), size = parts, tiling.dtype.itemsize
-        if heads * slabs * tiling.slab * max(4, size) >= _LONGEST_ROW:
+        (heads, slabs, together), size = parts, sum_bytes(tiling.dtype)
+        if heads * slabs * tiling.slab * size >= _LONGEST_ROW:
             raise ValueError(f"a node's features must take less than {_LONGEST_ROW} bytes")
         together = max(1, min(together, heads * slabs), -(-heads * slabs // MOST_GRID_ROWS))
-        state_bytes = -(-numbers * max(4, size) // WIDEST_LOAD) * WIDEST_LOAD
+        state_bytes = -(-numbers * size // WIDEST_ACCESS) * WIDEST_ACCESS
         shape = tiling.lanes, tiling.vector, tiling.loads, tiling.depth, tiling.blocks, together, slabs > 1, is_ragged
         name = name_for(template("Tiling", dtypes.supported(tiling.dtype, "the nodes' tensors"), *shape, state_bytes))
         self.instances = [kernel(name, merges) for merges in ((False, True) if numbers else (False,))]
