@@ -71,25 +71,25 @@ class Operation:
 class Product(Operation):
     """The matrix times a dense array. A second input replaces the matrix's values, and is in their order."""
 
-    turned: bool  # whether it is the transpose of that matrix that multiplies
+    trans_a: bool  # whether it is the transpose of that matrix that multiplies
     axis: int  # of the dense array, which is summed over; the result has the matrix's rows there
 
     names = "the dense operand", "values"
 
     def shape_for(self, first: Shape) -> Shape:
-        rows = shape_of(self.storage, self.transposed != self.turned)[0]
+        rows = shape_of(self.storage, self.transposed != self.trans_a)[0]
         return (*first[: self.axis], rows, *first[self.axis + 1 :])
 
     @property
     def _settings(self) -> tuple[Any, ...]:
-        return self.transposed, self.dtype, self.turned, self.axis
+        return self.transposed, self.dtype, self.trans_a, self.axis
 
     def _operands(self, views: list[View]) -> tuple[Oriented, list[View]]:
         if len(views) == 1:
-            return (self.storage, self.transposed != self.turned), views
+            return (self.storage, self.transposed != self.trans_a), views
         storage = with_shared_values(self.storage, self.transposed, views[1])
         storage.values.is_operand = True
-        return (storage, self.turned), views[:1]
+        return (storage, self.trans_a), views[:1]
 
     def _work(self, context: LaunchContext, matrix: Oriented, inputs: list[View], target: View) -> None:
         multiply(context, matrix, inputs[0].leading(self.axis), target.leading(self.axis), may_overlap=False)

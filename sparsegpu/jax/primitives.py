@@ -50,20 +50,20 @@ def _as_gradient(found: Array, primal: Any) -> Array:
 
 
 def _of_dense(gradient: Array, dense: Any, values: Array | None = None, *, operation: Product) -> Array:
-    turned = replace(operation, turned=not operation.turned, dtype=_gradient_type(gradient, dense))
-    return _as_gradient(multiply(turned, gradient, values), dense)
+    reverse = replace(operation, trans_a=not operation.trans_a, dtype=_gradient_type(gradient, dense))
+    return _as_gradient(multiply(reverse, gradient, values), dense)
 
 
 def _of_values(gradient: Array, dense: Array, values: Any, *, operation: Product) -> Array:
     axis = operation.axis
     sides = [jax.numpy.moveaxis(it, axis, 0).reshape(it.shape[axis], -1) for it in (gradient, dense)]
     sampling = Sample(operation.storage, operation.transposed, _gradient_type(gradient, values))
-    return _as_gradient(sample(sampling, *(sides[::-1] if operation.turned else sides)), values)
+    return _as_gradient(sample(sampling, *(sides[::-1] if operation.trans_a else sides)), values)
 
 
-def _of_factor(turned: bool, gradient: Array, x: Any, y: Any, *, operation: Sample) -> Array:
-    own, other = (y, x) if turned else (x, y)
-    product = Product(operation.storage, operation.transposed, _gradient_type(gradient, own), turned, 0)
+def _of_factor(trans_a: bool, gradient: Array, x: Any, y: Any, *, operation: Sample) -> Array:
+    own, other = (y, x) if trans_a else (x, y)
+    product = Product(operation.storage, operation.transposed, _gradient_type(gradient, own), trans_a, 0)
     return _as_gradient(multiply(product, other, gradient), own)
 
 
