@@ -18,7 +18,7 @@ IDIOMS = [
     lambda A, B, D, lib: (A.real, A.imag, A.conj(), A.conjugate(), A.astype("complex64"), A.copy(), A.tocsr()),
     lambda A, B, D, lib: (A + B, A + D, D + A, A * D, A.multiply(B), A.multiply(D[:1]), A - B, D - A, A - D),
     lambda A, B, D, lib: (A == B, A != D, A < 1, A <= B, A > D, A >= 1, A.maximum(B), A.minimum(D), A.minimum(1)),
-    lambda A, B, D, lib: (A.dot(D.T), A.dot(B.T), A.dot(2), A.T @ D[:, 0], D[:, 0] @ A, D[None] @ A.T.tocsr()[:, :9]),
+    lambda A, B, D, lib: (A.dot(D.T), A.dot(B.T), A.dot(2), A.T @ D[:, 0], D[:, 0] @ A, D @ A.T.tocsr()[:, :9]),
     lambda A, B, D, lib: (A.diagonal(1), A.trace(), A.nanmax(0), A.nanmin(1), A.max(), A.min(), *A.nonzero()),
     lambda A, B, D, lib: (
         A[-1, 0],

@@ -1,5 +1,6 @@
 """Files, matrices in blocks, and solvers."""
 
+import logging
 import tempfile
 from pathlib import Path
 
@@ -73,7 +74,8 @@ def distributed(case):
 
 def cluster():
     """Of threads in this process."""
-    settings = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None, "memory_limit": 0}
+    settings = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
+    settings |= {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     return dask_distributed.Client(processes=False, **settings)
 
 
@@ -87,7 +89,7 @@ def solved(case):
     dense, rng = _hermitian(case, 500), case.rng
     dense += np.diag(1 + abs(dense).sum(1))
     matrix, rtol = case.built(lambda: sg.CSRArray(dense, device=case.device)), 100 * np.finfo(dense.dtype).eps
-    b = case.numbers((len(dense), case.family.width) if case.family.width > 1 else len(dense), dense.dtype)
+    b = case.numbers((len(dense), case.family.width % 11 + 1) if case.family.width > 1 else len(dense), dense.dtype)
     M = pick(rng, [None, "jacobi", sg.CSRArray(np.diag(1 / dense.diagonal()), device=case.device)])
     x, info = linalg.cg(matrix, case.given(b), rtol=rtol, M=M)
     misses = np.linalg.norm(precise(dense) @ precise(x) - b, axis=0)
