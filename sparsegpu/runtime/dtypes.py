@@ -34,7 +34,7 @@ _CUDA_NAMES = {
     "complex128": "Complex<double>",
 }
 _FLOAT8_NAMES = {"float8_e4m3fn": "Float8<3>", "float8_e5m2": "Float8<2>"}  # only transposes take these
-BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
+BOOL, INT32, INT64, UINT64, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int32", "int64", "uint64", "float32", "float64"))
 
 
 def _is_from_ml_dtypes(name: str) -> bool:
@@ -104,6 +104,11 @@ def precise(dtype: DType) -> DType:
     return np.promote_types(widened(dtype), FLOAT64)
 
 
+def single(dtype: DType) -> DType:
+    """Float32 or complex64."""
+    return np.dtype("complex64") if dtype.kind == "c" else FLOAT32
+
+
 def inexact(dtype: DType) -> DType:
     """The type of a mean or a quotient."""
     return FLOAT64 if is_exact(dtype) else dtype
@@ -169,14 +174,15 @@ def scalar(value: Any, dtype: DType, argument: str) -> Scalar:
             value = value.item()
         if not isinstance(value, numbers.Complex):
             raise TypeError(f"{argument} must be a number, not {type(value).__name__}")
-    held = _held(value, dtype)
-    if held is None:
+    number = held(value, dtype)
+    if number is None:
         raise TypeError(f"{argument} is {value!r}, which the operation's type, {dtype}, can't hold")
-    return held
+    return number
 
 
 @functools.lru_cache(maxsize=256)
-def _held(value: Any, dtype: DType) -> Scalar | None:
+def held(value: Any, dtype: DType) -> Scalar | None:
+    """As `scalar`, for a number; None if `dtype` can't hold it."""
     if value.imag and dtype.kind != "c":
         return None
     if is_exact(dtype):
@@ -189,7 +195,8 @@ def _held(value: Any, dtype: DType) -> Scalar | None:
 
 @functools.lru_cache(maxsize=256)
 def scalar_bytes(value: Scalar, dtype: DType) -> bytes:
-    """`value` as a kernel reads it."""
+    """`value` as a kernel reads it. A zero loses its sign, since to a cache -0.0 is the same key as 0."""
+    value += 0j if dtype.kind == "c" else 0
     if dtype.kind == "u":
         value = int(value.real) % (1 << 8 * dtype.itemsize)
     return np.array(value if dtype.kind == "c" else value.real, dtype).tobytes()

@@ -61,10 +61,7 @@ def _by_interface(array: Any, argument: str) -> Export:
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise TypeError(f"{argument} has a mask, which would be ignored; fill it first")
-    given = np.dtype(interface["typestr"])
-    dtype = dtypes.supported(given, argument, True)
-    if not given.isnative:
-        raise TypeError(f"{argument} must be in native byte order, not {given.str}")
+    dtype = dtypes.native(np.dtype(interface["typestr"]), argument)
     (pointer, is_read_only), shape, current = interface["data"], tuple(interface["shape"]), resolve("cuda")
     strides = tuple(interface.get("strides") or c_strides(shape, dtype.itemsize))
     view = View(pointer, shape, strides, dtype, current if 0 in shape else device_holding(pointer, argument), array)

@@ -112,11 +112,11 @@ class PyTorch(Library):
         return lambda: (array := self._empty_on(device, *layout), array.data_ptr())
 
     def _empty_on(self, device: Device, shape: Shape, strides: Shape, dtype: Any) -> Any:
-        """On the current GPU, by the function that compiled graphs use, which skips the dispatcher."""
+        """On a GPU. If it is the current one, by the function that compiled graphs use, which skips the dispatcher."""
         core = self.torch._C
-        if device is not CPU and core._cuda_getDevice() == device.index:
+        if core._cuda_getDevice() == device.index:
             return core._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
-        return self.torch.empty_strided(shape, strides, dtype=dtype, device="cpu" if device is CPU else device.index)
+        return self.torch.empty_strided(shape, strides, dtype=dtype, device=device.index)
 
     def is_sparse(self, array: Any) -> bool:
         return array.layout is not self.torch.strided

@@ -10,6 +10,7 @@ from support import EXACT, FLOATING, assert_holds, assert_same, host, matrix_on,
 from tensors import assert_close
 
 import sparsegpu as sg
+from sparsegpu.runtime import dtypes
 
 
 @pytest.mark.parametrize("dtype", [*FLOATING, *EXACT[:2], EXACT[5]], ids=str)
@@ -150,3 +151,12 @@ def test_results_follow_writes_and_shared_strided_values(device):
 def test_bad_input_is_named(device, call, error, words):
     with pytest.raises(error, match=words):
         call(sg.CSRArray(np.ones((2, 3), "int64"), device=device))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_a_negative_zero_does_not_reach_later_calls(device, dtype):
+    matrix = sg.CSRArray(np.array([[1, 0, 2], [0, 3, 0]], dtype), device=device)
+    dtypes.scalar_bytes.cache_clear()
+    matrix * -0.0
+    assert not np.signbit(host((matrix * 0.0).data).real).any()
+    assert not any(host(sg.transpose(put(np.ones((2, 3), dtype), device), alpha=0)).tobytes())
