@@ -13,12 +13,12 @@ from sparsegpu.runtime.arrays import view_of
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.driver import cupy
-from sparsegpu.runtime.dtypes import BOOL, INT32, DType
+from sparsegpu.runtime.dtypes import BOOL, INT32, UINT64, DType
 from sparsegpu.runtime.jit.compiler import Instance
 from sparsegpu.runtime.jit.kernels import BLOCK, WARP, Launch, compile_ahead, grid_for, kernel_template, template
 from sparsegpu.structure.accumulation import accumulate
-from sparsegpu.structure.entries import derived, marked, numbered, with_lengths
-from sparsegpu.structure.pattern import Entries, Pattern, entry_rows, index_type
+from sparsegpu.structure.entries import derived, marked, numbered
+from sparsegpu.structure.pattern import Entries, Pattern, entry_rows, index_type, with_lengths
 from sparsegpu.structure.row_lengths import RowLengths
 from sparsegpu.structure.validation import measure
 
@@ -179,10 +179,8 @@ def _merged_on_cpu(
     union = numbered(left[0]) + 1j * numbered(right[0])
     places = union.data.real.astype(int), union.data.imag.astype(int)
     a, b = (np.insert(values, 0, 0)[own] for (_, values), own in zip((left, right), places, strict=True))
-    pattern, values = (
-        derived(context, left[0].shape, union.indices, union.indptr),
-        _aligned(context, a, operator, b, dtype),
-    )
+    pattern = derived(context, left[0].shape, union.indices, union.indptr)
+    values = _aligned(context, a, operator, b, dtype)
     return _kept_on_cpu(context, (pattern, values), (values != 0) != inverts)
 
 
@@ -192,7 +190,7 @@ def _merged(
 ) -> Entries:
     compute = compute_type(operator, dtype)
     if isinstance(operator, Comparison) and dtypes.is_exact(left[1].dtype) and dtypes.is_exact(right[1].dtype):
-        compute = dtype if dtypes.is_exact(dtype) else np.dtype("uint64")
+        compute = dtype if dtypes.is_exact(dtype) else UINT64
     rule = _Rule(template("Merged", int(operator), compute, inverts), needs_rows=True)
     return _kept(context, rule, [left, right], left[0].shape[1], result_type(operator, dtype))
 

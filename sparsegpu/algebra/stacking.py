@@ -14,8 +14,8 @@ from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.dtypes import INT64, DType
 from sparsegpu.runtime.jit.kernels import BLOCK, Launch, grid_for, kernel_template
 from sparsegpu.runtime.transfer.direct import upload
-from sparsegpu.structure.entries import derived, marked, no_entries, with_lengths
-from sparsegpu.structure.pattern import Entries, entry_rows, index_type
+from sparsegpu.structure.entries import derived, marked, no_entries
+from sparsegpu.structure.pattern import Entries, entry_rows, index_type, with_lengths
 from sparsegpu.structure.row_lengths import stacked
 from sparsegpu.structure.validation import measure
 

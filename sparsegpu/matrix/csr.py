@@ -20,6 +20,7 @@ from sparsegpu.matrix.methods.operands import (
     delivered,
     has_elements,
     number_in,
+    to_dense,
 )
 from sparsegpu.matrix.methods.selection import select
 from sparsegpu.matrix.mixins.elementwise import Elementwise
@@ -124,7 +125,7 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
     def toarray(self, order: str | None = "C", out: Any = None) -> Any:
         """A dense copy on the matrix's device: a CuPy array, or a NumPy one on the CPU. Or it goes into `out`."""
         checked_out(out, self.shape, self.dtype, self._storage.device)
-        return delivered(exports.to_dense(self._pattern(), self._values(), checked_order(order or "C")), out)
+        return delivered(to_dense(self._oriented, checked_order(order or "C")), out)
 
     todense = toarray
 
@@ -147,7 +148,8 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
         target = resolve(device, self._storage.device)
         if target == self._storage.device:
             return self
-        source = Source("csr", self.shape, *map(view_of, self._arrays()))
+        pattern = self._pattern()
+        source = Source("csr", self.shape, *map(view_of, (self._values(), pattern.indices, pattern.indptr)))
         moved = wrap(build(source, self.dtype, target, copy=True))
         return moved.tuned() if self._is_tuned else moved
 
@@ -334,9 +336,6 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
 
     def _values(self) -> Any:
         return self._storage.copy_of_values(self._transposed)
-
-    def _arrays(self) -> tuple[Any, Any, Any]:
-        return self._values(), self._pattern().indices, self._pattern().indptr
 
     def _checked_values(self, values: Any, name: str) -> View:
         view = as_view(values, name)

@@ -11,7 +11,6 @@ from sparsegpu.runtime.context import context_for
 from sparsegpu.runtime.devices import CPU, Device, resolve
 from sparsegpu.runtime.driver import Deferred
 from sparsegpu.runtime.dtypes import INT64, DType
-from sparsegpu.structure.entries import filled
 from sparsegpu.structure.pattern import Pattern
 
 _cupy_sparse = Deferred("cupyx.scipy.sparse")
@@ -28,12 +27,6 @@ def arrays_on(device: Device, pattern: Pattern, values: Any, dtype: DType) -> tu
 def to_scipy(pattern: Pattern, values: Any) -> "scipy.sparse.csr_array":
     arrays = arrays_on(CPU, pattern, values, dtypes.widened(values.dtype))
     return scipy.sparse.csr_array(arrays, shape=pattern.shape)
-
-
-def to_dense(pattern: Pattern, values: Any, order: str) -> Any:
-    with context_for(pattern.device) as context:
-        context.uses(pattern)
-        return filled((pattern, values), order)
 
 
 def to_cupy(pattern: Pattern, values: Any) -> Any:

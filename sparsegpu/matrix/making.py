@@ -173,10 +173,9 @@ def kron(A: Any, B: Any, format: str | None = None) -> CSRArray:
     check_format(format)
     left, right = _matrices([A, B], "a factor")
     checked_shape([a * b for a, b in zip(left.shape, right.shape, strict=True)])
+    dtype = dtypes.promoted(left.dtype, right.dtype)
     with left.storage.working(right.storage) as context:
-        return wrap(
-            Storage(*kronecker(context, left.entries(), right.entries(), dtypes.promoted(left.dtype, right.dtype)))
-        )
+        return wrap(Storage(*kronecker(context, left.entries(), right.entries(), dtype)))
 
 
 def _triangle(A: Any, k: Any, is_upper: bool, format: Any) -> CSRArray:

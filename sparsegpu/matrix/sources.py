@@ -33,9 +33,7 @@ def read_source(source: Any, shape: Any, dtype: DType | None = None) -> Source:
         check_same_shape(wanted, extents := checked_shape(source))
         return _compressed("csr", np.zeros(0), np.zeros(0, int), np.zeros(extents[0] + 1, np.int32), extents)
     if isinstance(source, tuple):
-        return _from_tuple(
-            (listed_exactly(source[0], dtype), *source[1:]) if source and dtype is not None else source, wanted
-        )
+        return _from_tuple(source and (listed_exactly(source[0], dtype), *source[1:]), wanted)
     library = library_of(source := readable(source))
     if is_sparse(source):
         found = _from_sparse(_matrix_shape(source.shape), (library or NUMPY).sparse_parts(source))

@@ -11,8 +11,7 @@ from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.jit.kernels import WARP, Launch, grid_for, kernel_template, power_of_two, step_for
-from sparsegpu.structure.pattern import Entries, Pattern, entry_rows, index_type, row_table
-from sparsegpu.structure.row_lengths import RowLengths
+from sparsegpu.structure.pattern import Entries, Pattern, entry_rows, index_type, row_table, with_lengths
 from sparsegpu.structure.validation import measure
 
 MARK_ROWS, FIND_ENTRIES = kernel_template(__file__, "mark_rows"), kernel_template(__file__, "find_entries")
@@ -62,13 +61,6 @@ def numbered(pattern: Pattern) -> Any:
 def derived(context: LaunchContext, shape: tuple[int, int], indices: Any, indptr: Any) -> Pattern:
     """From new arrays that are canonical by construction."""
     return with_lengths(context, shape, indices, indptr, measure(context, indptr))
-
-
-def with_lengths(
-    context: LaunchContext, shape: tuple[int, int], indices: Any, indptr: Any, lengths: RowLengths
-) -> Pattern:
-    indices, offset = indices.astype(index_type(shape[1]), copy=False), index_type(lengths.nnz, shape[0])
-    return Pattern(shape, indices, indptr.astype(offset, copy=False), lengths, context.device)
 
 
 def no_entries(context: LaunchContext, shape: tuple[int, int], dtype: DType) -> Entries:

@@ -96,6 +96,14 @@ class Pattern(Resource):
 Entries = tuple[Pattern, Any]  # with contiguous values, as an array of the device's namespace
 
 
+def with_lengths(
+    context: LaunchContext, shape: tuple[int, int], indices: Any, indptr: Any, lengths: RowLengths
+) -> Pattern:
+    """The pattern of valid arrays, in the narrowest index types."""
+    indices, offset = indices.astype(index_type(shape[1]), copy=False), index_type(lengths.nnz, shape[0])
+    return Pattern(shape, indices, indptr.astype(offset, copy=False), lengths, context.device)
+
+
 def made_to_last(source: Resource, make: Callable[[LaunchContext], Made], caller: LaunchContext | None) -> Made:
     """What `make` derives from `source`, on CuPy's stream. If that is the caller's, only other streams wait."""
     if caller:

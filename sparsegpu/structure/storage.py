@@ -123,13 +123,13 @@ class Storage:
         """With values of its own. It shares the pattern, which never changes."""
         return Storage(self.pattern_for(transposed), self.copy_of_values(transposed))
 
-    def _kept_reordered(self, caller: LaunchContext | None) -> Held:
-        def reorder(context: LaunchContext) -> Held:
-            values = Held(self.device.xp.ndarray(self.nnz, self.dtype))
-            transposition_of(self.pattern, context).reorder(context, self.values.view, values.view)
-            return values
+    def _reordered_copy(self, context: LaunchContext) -> Held:
+        values = Held(self.device.xp.ndarray(self.nnz, self.dtype))
+        transposition_of(self.pattern, context).reorder(context, self.values.view, values.view)
+        return values
 
-        values = self._reordered = self._reordered or made_to_last(self.values, reorder, caller)
+    def _kept_reordered(self, caller: LaunchContext | None) -> Held:
+        values = self._reordered = self._reordered or made_to_last(self.values, self._reordered_copy, caller)
         return values
 
     def pattern_for(self, transposed: bool, context: LaunchContext | None = None) -> Pattern:
@@ -153,10 +153,9 @@ class Storage:
         with self.context() as context:
             if not transposed:
                 return copy_to(self.values.view, self.device)
-            array = self.device.xp.ndarray(self.nnz, self.dtype)
-            transposition_of(self.pattern, context).reorder(context, self.values.view, view_of(array))
+            values = self._reordered_copy(context)
             context.synchronize()
-            return array
+            return values.array
 
 
 Oriented = tuple[Storage, bool]  # with whether the matrix is the transpose of what is stored

@@ -14,7 +14,7 @@ from sparsegpu.runtime.driver import checked, cuda
 from sparsegpu.runtime.dtypes import INT32
 from sparsegpu.runtime.jit.kernels import BLOCK, kernel_template, step_for
 from sparsegpu.runtime.lifetimes import outside_capture
-from sparsegpu.structure.pattern import Pattern, index_type
+from sparsegpu.structure.pattern import Pattern, with_lengths
 from sparsegpu.structure.row_lengths import FIRST_BUCKET, LENGTH_BUCKETS, RowLengths
 
 VALIDATE = kernel_template(__file__, "validate")
@@ -31,9 +31,7 @@ class Validation(NamedTuple):
 def validated_pattern(shape: tuple[int, int], indices: Any, indptr: Any, device: Device) -> Pattern:
     """The pattern of arrays that are taken in their own order. They are narrowed only once they have been validated."""
     with open_context(device) as context:
-        lengths = validate(context, indices, indptr, shape)().lengths
-    indices = indices.astype(index_type(shape[1]), copy=False)
-    return Pattern(shape, indices, indptr.astype(index_type(len(indices), shape[0]), copy=False), lengths, device)
+        return with_lengths(context, shape, indices, indptr, validate(context, indices, indptr, shape)().lengths)
 
 
 def check_range(indices: Any, extent: int, name: str) -> None:

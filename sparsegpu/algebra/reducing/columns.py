@@ -5,10 +5,8 @@ from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.jit.kernels import BLOCK, Launch, compile_ahead, grid_for, kernel_template, power_of_two
 from sparsegpu.structure.pattern import Pattern
 
-ADD_TO_COLUMNS, FINISH_COLUMNS = (
-    kernel_template(__file__, "add_to_columns"),
-    kernel_template(__file__, "finish_columns"),
-)
+ADD_TO_COLUMNS = kernel_template(__file__, "add_to_columns")
+FINISH_COLUMNS = kernel_template(__file__, "finish_columns")
 _MOST_LIMB_BITS = 44  # so that the low limb and what rounding leaves of the high one fit in a double
 _ENOUGH_COUNTERS, _MOST_COPIES = 1 << 16, 128  # atomics on one address run one at a time
 

@@ -13,11 +13,9 @@ from sparsegpu.dense.tiles import Binary
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.driver import cupy
-from sparsegpu.runtime.dtypes import FLOAT64, INT64, DType
+from sparsegpu.runtime.dtypes import FLOAT64, INT64, UINT64, DType
 from sparsegpu.runtime.jit.kernels import template
 from sparsegpu.structure.pattern import Pattern, entry_rows
-
-_UINT64 = np.dtype("uint64")
 
 
 def _run(context: LaunchContext, lines: Lines, fold: Fold) -> None:
@@ -57,7 +55,7 @@ def _sums_on_cpu(
             terms = abs(terms.astype(dtypes.precise(terms.dtype)) - own_centres) ** 2
         elif summand is not Summand.VALUE:
             terms = (terms != 0) | (summand is Summand.ONE)
-        terms = terms.astype(_UINT64 if dtypes.is_exact(dtype) else dtypes.precise(dtype))
+        terms = terms.astype(UINT64 if dtypes.is_exact(dtype) else dtypes.precise(dtype))
         totals = _by_line(lines, terms) if lines.pattern else terms.sum()
         return np.array(totals if divisor == 1 else totals / np.float64(divisor)).astype(dtype)
 
@@ -70,7 +68,7 @@ def sums(
 
     `centres` are float64, or complex128 for complex values.
     """
-    values, out, total = lines.values, cupy.ndarray(lines.shape, dtype), _UINT64 if dtypes.is_exact(dtype) else FLOAT64
+    values, out, total = lines.values, cupy.ndarray(lines.shape, dtype), UINT64 if dtypes.is_exact(dtype) else FLOAT64
     parts = 1 + (dtype.kind == "c")  # the real and imaginary ones are added apart
     types = dtypes.real(values.dtype) if parts == 2 else values.dtype, dtypes.real(dtype)
     kind = template("Sum", int(summand), total)
@@ -111,10 +109,8 @@ def extremes(context: LaunchContext, lines: Lines, order: Order) -> Any:
 
 def _places_on_cpu(context: LaunchContext, lines: Lines, order: Order) -> Any:
     owners, values, pattern = _line_of_each_entry(lines), lines.values, lines.pattern
-    best, columns = (
-        _extremes_on_cpu(context, lines, order).ravel(),
-        pattern.indices if pattern else np.arange(len(values)),
-    )
+    best = _extremes_on_cpu(context, lines, order).ravel()
+    columns = pattern.indices if pattern else np.arange(len(values))
     found, wins = np.full(len(best), none := np.iinfo(INT64).max), (values == best[owners]) | (values != values)
     np.minimum.at(found, owners[wins], columns[wins])
     if pattern and not order.is_explicit:

@@ -4,9 +4,7 @@ from typing import Any, NamedTuple
 
 import scipy
 
-from sparsegpu.dense.elementwise.copy import converted
 from sparsegpu.runtime import dtypes
-from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.dtypes import BOOL, DType
 from sparsegpu.runtime.jit.compiler import Instance
 from sparsegpu.runtime.jit.kernels import WARP, Launch, grid_for, template
@@ -55,12 +53,6 @@ class Factors(NamedTuple):
             for pattern, values in (self.left, self.right)
         )
         return left @ right
-
-
-def factors_of(context: LaunchContext, left: Entries, right: Entries, is_gram: bool, dtype: Any = None) -> Factors:
-    dtype = dtypes.product_type(left[1].dtype, right[1].dtype) if dtype is None else dtype
-    left, right = ((pattern, converted(context, values, dtype)) for pattern, values in (left, right))
-    return Factors(left, right, is_gram)
 
 
 def by_warps(instance: Instance, count: int, own_bytes: int, **fields: Any) -> Launch:

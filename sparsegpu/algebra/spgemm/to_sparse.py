@@ -16,9 +16,9 @@ from sparsegpu.runtime.dtypes import BOOL, INT32, INT64, DType
 from sparsegpu.runtime.jit.kernels import BLOCK, WARP, Launch, compile_ahead, grid_for, kernel_template, power_of_two
 from sparsegpu.runtime.transfer.direct import receive
 from sparsegpu.structure.accumulation import accumulate
-from sparsegpu.structure.entries import derived, no_entries, with_lengths
+from sparsegpu.structure.entries import derived, no_entries
 from sparsegpu.structure.ordering.row_order import row_order_of
-from sparsegpu.structure.pattern import Entries, Pattern, index_type
+from sparsegpu.structure.pattern import Entries, Pattern, index_type, with_lengths
 from sparsegpu.structure.row_lengths import RowLengths, bucket_of
 from sparsegpu.structure.validation import measure
 
@@ -140,9 +140,8 @@ def _launches(factors: Factors, tiers: _Tiers, offset: DType, fills: bool) -> It
     (rows, columns), longest = factors.shape, factors.left[0].lengths.longest
     index_bytes, (listing, count) = factors.right[0].indices.itemsize, tiers.marked
     if count:
-        room = (
-            -(-min(columns, WINDOW) // (WARP * BLOCK)) | 1
-        ) * BLOCK  # each thread's words, odd so as to meet every bank
+        # Each thread has an odd number of words, so as to meet every bank.
+        room = (-(-min(columns, WINDOW) // (WARP * BLOCK)) | 1) * BLOCK
         marking = MARK_COLUMNS(factors.types(), offset, fills)
         yield Launch(marking, grid_for(count, 1), shared=4 * room, listing=listing, count=count, room=room, spread=0)
     if count and fills:
@@ -155,8 +154,6 @@ def _launches(factors: Factors, tiers: _Tiers, offset: DType, fills: bool) -> It
         ranking = RANK_ROWS(factors.types(sums if fills else None), offset, fills)
         yield by_warps(ranking, count, room * term_bytes, listing=listing, room=room, spread=0)
     if tiers.has_merged:
-        types, ways = (
-            factors.types(factors.sum_type(0) if fills else None),
-            min(_MOST_WAYS, max(4, power_of_two(longest))),
-        )
+        types = factors.types(factors.sum_type(0) if fills else None)
+        ways = min(_MOST_WAYS, max(4, power_of_two(longest)))
         yield Launch(MERGE_ROWS(types, offset, fills, ways), grid_for(rows), listing=None, count=0, room=0, spread=0)

@@ -1,5 +1,6 @@
 """Arithmetic, element by element: with a scalar, a dense array or another matrix."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -50,19 +51,20 @@ def _with_matrix(left: Sparse, operator: Operator, right: Sparse) -> Storage:
         return Storage(*merged(context, left.entries(), operator, right.entries()))
 
 
+def _result_type(operator: Operator, own: DType, dense: DType) -> DType:
+    """A quotient has that of a product with the reciprocal, which is how SciPy divides."""
+    dtype = dtypes.promoted(own, dtypes.inexact(dense) if operator is Arithmetic.DIVIDE else dense)
+    if operator is Arithmetic.SUBTRACT and dtype.kind == "b":
+        raise TypeError("an array of bool can't be subtracted; call astype first")
+    return dtype
+
+
 def _to_dense(matrix: Sparse, operator: Operator, other: Any, is_reflected: bool = False) -> Any:
     def join(context: LaunchContext, own: View, dense: View, target: View) -> None:
-        engine.combine(
-            context, [Term(own), Term(dense)][:: -1 if is_reflected else 1], (operator,), target, target.dtype
-        )
+        terms = (Term(dense), Term(own)) if is_reflected else (Term(own), Term(dense))
+        engine.combine(context, terms, (operator,), target, target.dtype)
 
-    def result_type(own: DType, dense: DType) -> DType:
-        dtype = dtypes.promoted(own, dense)
-        if operator is Arithmetic.SUBTRACT and dtype.kind == "b":
-            raise TypeError("an array of bool can't be subtracted; call astype first")
-        return _quotient_type(own, dense) if operator is Arithmetic.DIVIDE else dtype
-
-    return operands.with_dense(matrix, other, join, result_type)
+    return operands.with_dense(matrix, other, join, functools.partial(_result_type, operator))
 
 
 def added(matrix: Sparse, other: Any, subtracts: bool = False, is_reflected: bool = False) -> Any:
@@ -83,13 +85,12 @@ def added(matrix: Sparse, other: Any, subtracts: bool = False, is_reflected: boo
 
 def _holds_multiples(matrix: Sparse, number: Any) -> bool:
     """Whether a matrix of integers can hold this number, and each value times it."""
-    if matrix.dtype.kind not in "iu" or number.imag or not float(number.real).is_integer():
+    if matrix.dtype.kind not in "iu" or (factor := dtypes.held(number.item(), matrix.dtype)) is None:
         return False
     with matrix.storage.working() as context:
         lines = Lines(matrix.storage.entries(False)[1], None, 0)
         ends = [int(extremes(context, lines, Order(it, is_explicit=True))) for it in (Binary.MIN, Binary.MAX)]
-    limits = np.iinfo(matrix.dtype)
-    return all(limits.min <= end * int(number.real) <= limits.max for end in (1, *ends))
+    return all(dtypes.held(end * factor, matrix.dtype) is not None for end in ends)
 
 
 def scaled(matrix: Sparse, number: Any) -> Storage:
@@ -120,20 +121,14 @@ def _paired(matrix: Sparse, operator: Operator, other: Any) -> Any:
     view, shape = operands.dense_operand(matrix, other)
     if len(shape) > 2:
         return _to_dense(matrix, operator, other)
-    dtype = (_quotient_type if operator is Arithmetic.DIVIDE else dtypes.promoted)(matrix.dtype, view.dtype)
+    dtype = _result_type(operator, matrix.dtype, view.dtype)
     with matrix.storage.working(view) as context:
         entries = matrix.entries()
         if shape != matrix.shape:  # its one row or column is repeated
             repeats = [wanted if own == 1 else 1 for own, wanted in zip(matrix.shape, shape, strict=True)]
-            entries = kronecker(
-                context, entries, compressed(context, context.device.xp.ones(repeats, BOOL)), matrix.dtype
-            )
+            ones = compressed(context, context.device.xp.ones(repeats, BOOL))
+            entries = kronecker(context, entries, ones, matrix.dtype)
         return Storage(entries[0], paired(context, entries, operator, view, dtype))
-
-
-def _quotient_type(dividend: DType, divisor: DType) -> DType:
-    """That of a product with the reciprocal, which is how SciPy divides."""
-    return dtypes.promoted(dividend, dtypes.inexact(divisor))
 
 
 def divided(matrix: Sparse, other: Any) -> Any:

@@ -48,9 +48,9 @@ def _with_number(matrix: Sparse, comparison: Comparison, number: Any) -> Storage
     with matrix.storage.working() as context:
         pattern, values = matrix.entries()
         entries = pattern, joined(context, values, comparison, value, dtype)
-        return Storage(
-            *(compressed(context, filled(entries, background=True)) if fills else without_zeros(context, entries))
-        )
+        if fills:
+            return Storage(*compressed(context, filled(entries, background=True)))
+        return Storage(*without_zeros(context, entries))
 
 
 def _common(scalar: Any, dtype: DType) -> tuple[Scalar, DType]:

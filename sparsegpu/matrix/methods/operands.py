@@ -61,6 +61,10 @@ class Sparse(NamedTuple):
     def dtype(self) -> DType:
         return self.storage.dtype
 
+    @property
+    def T(self) -> "Sparse":
+        return Sparse(self.storage, not self.transposed)
+
     def entries(self) -> Entries:
         """To be read while the storage is `working`."""
         return self.storage.entries(self.transposed)
@@ -112,9 +116,9 @@ def common_shape(own: tuple[int, int], other: tuple[int, ...]) -> tuple[int, ...
     return tuple(b if a == 1 else a for a, b in pairs)
 
 
-def to_dense(matrix: Sparse) -> Any:
+def to_dense(matrix: Sparse, order: str = "C") -> Any:
     with matrix.storage.working():
-        return filled(matrix.entries())
+        return filled(matrix.entries(), order)
 
 
 def with_dense(matrix: Sparse, other: Any, join: Callable[[LaunchContext, View, View, View], None], dtype: Any) -> Any:

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from sparsegpu.algebra.mapping import joined
-from sparsegpu.algebra.spgemm.factors import Factors, factors_of
+from sparsegpu.algebra.spgemm.factors import Factors
 from sparsegpu.algebra.spgemm.to_dense import mirror, multiply_to_dense
 from sparsegpu.algebra.spgemm.to_sparse import multiply_to_sparse
 from sparsegpu.dense import call, engine
+from sparsegpu.dense.elementwise.copy import converted
 from sparsegpu.dense.tiles import Binary, Term
 from sparsegpu.matrix.methods.operands import Sparse, checked_out
 from sparsegpu.product.kernels.nvidia import gram
@@ -27,8 +28,9 @@ def _is_gram(left: Sparse, right: Sparse) -> bool:
     return left.storage is right.storage and left.transposed != right.transposed
 
 
-def _factors(context: LaunchContext, left: Sparse, right: Sparse, dtype: DType | None = None) -> Factors:
-    return factors_of(context, left.entries(), right.entries(), _is_gram(left, right), dtype)
+def _factors(context: LaunchContext, left: Sparse, right: Sparse, dtype: DType) -> Factors:
+    first, second = ((own, converted(context, values, dtype)) for own, values in (left.entries(), right.entries()))
+    return Factors(first, second, _is_gram(left, right))
 
 
 def _filled_gram(context: LaunchContext, matrix: Sparse) -> View | None:
@@ -41,37 +43,39 @@ def _filled_gram(context: LaunchContext, matrix: Sparse) -> View | None:
     return view_of(square) if math.isfinite(square.trace()) else None
 
 
+def _dense_product(context: LaunchContext, left: Sparse, right: Sparse, dtype: DType, room: View | None = None) -> View:
+    """It is in `room` if the method can use that, and otherwise in a new array, which may be of a wider type."""
+    if _is_gram(left, right) and not dtypes.is_exact(dtype) and (square := _filled_gram(context, right)):
+        return square
+    product = room or view_of(context.device.xp.ndarray((left.shape[0], right.shape[1]), dtypes.widened(dtype)))
+    if product.size:
+        multiply_to_dense(context, _factors(context, left, right, dtype), product)
+    return product
+
+
 def to_sparse(left: Sparse, right: Sparse, alpha: Any = 1) -> Storage:
     dtype = dtypes.product_type(left.dtype, right.dtype)
     weight = dtypes.scalar(alpha, dtype, "alpha")
     with left.storage.working(right.storage) as context:
-        pattern, values = multiply_to_sparse(context, _factors(context, left, right))
+        pattern, values = multiply_to_sparse(context, _factors(context, left, right, dtype))
         return Storage(pattern, values if weight == 1 else joined(context, values, Binary.MUL, weight, dtype))
 
 
 def to_dense(left: Sparse, right: Sparse, out: Any, alpha: Any, beta: Any, order: str) -> Any:
     """`alpha * left @ right + beta * out`, in `out` or a new array of the device's own kind."""
-    device, shape, dtype = (
-        left.storage.device,
-        (left.shape[0], right.shape[1]),
-        dtypes.product_type(left.dtype, right.dtype),
-    )
-    result = checked_out(out, shape, dtype, device)
+    device, dtype = left.storage.device, dtypes.product_type(left.dtype, right.dtype)
+    result = checked_out(out, (left.shape[0], right.shape[1]), dtype, device)
     alpha, beta = dtypes.scalar(alpha, dtype, "alpha"), call.checked_beta(beta, dtype, result)
     result.order, result.like = order, None if result.view else call.native(device)
 
     def work(context: LaunchContext, _: list[View], target: View) -> None:
         is_apart = not any(target.may_overlap(it.storage.values.view) for it in (left, right))
         is_direct = alpha == 1 and not beta and is_apart and target.dtype == dtype and target.is_c_contiguous()
-        product = target if is_direct and target.is_aligned() else None
-        if alpha and _is_gram(left, right) and not dtypes.is_exact(dtype) and (filled := _filled_gram(context, right)):
-            product = filled
-        elif alpha:
-            product = product or view_of(device.xp.ndarray(shape, dtypes.widened(dtype)))
-            multiply_to_dense(context, _factors(context, left, right), product)
+        room = target if is_direct and target.is_aligned() else None
+        product = _dense_product(context, left, right, dtype, room) if alpha else None
         if product is not target:
-            if alpha not in (0, 1) and dtypes.is_exact(dtype):  # it wraps in the product's type
-                engine.combine(context, [Term(product, alpha)], (), product, dtype)  # type: ignore[arg-type]
+            if product and alpha != 1 and dtypes.is_exact(dtype):  # it wraps in the product's type
+                engine.combine(context, [Term(product, alpha)], (), product, dtype)
             terms = [Term(product, bool(alpha) if dtypes.is_exact(dtype) else alpha), Term(target, beta)]
             engine.combine(context, terms, (Binary.ADD,), target, dtypes.blend_type(dtype, target.dtype))
 
@@ -80,11 +84,5 @@ def to_dense(left: Sparse, right: Sparse, out: Any, alpha: Any, beta: Any, order
 
 def precise_gram(matrix: Sparse) -> Any:
     """`A.T @ A`, in double precision."""
-    dtype, device, side = dtypes.precise(matrix.dtype), matrix.storage.device, matrix.shape[1]
     with matrix.storage.working() as context:
-        if filled := _filled_gram(context, matrix):
-            return filled.owner
-        if (square := device.xp.ndarray((side, side), dtype)).size:
-            left = matrix._replace(transposed=not matrix.transposed)
-            multiply_to_dense(context, _factors(context, left, matrix, dtype), view_of(square))
-        return square
+        return _dense_product(context, matrix.T, matrix, dtypes.precise(matrix.dtype)).owner

@@ -34,7 +34,7 @@ def reshaped(matrix: Sparse, shape: tuple[int, int], order: str) -> Storage:
     if math.prod(shape) >= 1 << 8 * INT64.itemsize - 1:
         raise ValueError(f"a matrix of the shape {matrix.shape} has too many elements to number them in 64 bits")
     if order == "F":
-        return reshaped(Sparse(matrix.storage, not matrix.transposed), shape[::-1], "C").copied(True)
+        return reshaped(matrix.T, shape[::-1], "C").copied(True)
     return matrix.remade(lambda context, entries: stacking.reshaped(context, entries, shape))
 
 

@@ -15,7 +15,7 @@ from sparsegpu.matrix.methods.operands import Sparse, delivered, with_toarray
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import view_of
 from sparsegpu.runtime.context import LaunchContext, context_for
-from sparsegpu.runtime.dtypes import FLOAT64, INT64, DType
+from sparsegpu.runtime.dtypes import FLOAT64, INT64, UINT64, DType
 
 
 def checked_axis(axis: Any) -> int | None:
@@ -42,7 +42,7 @@ def lines_of(matrix: Sparse, axis: int | None, as_rows: bool = False) -> Lines:
 
 
 def total_type(dtype: DType) -> DType:
-    return np.dtype("uint64" if dtype.kind == "u" else "int64") if dtypes.is_exact(dtype) else dtype
+    return UINT64 if dtype.kind == "u" else INT64 if dtypes.is_exact(dtype) else dtype
 
 
 def _chosen_type(matrix: Sparse, given: Any, default: DType) -> DType:

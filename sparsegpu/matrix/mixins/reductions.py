@@ -20,10 +20,8 @@ def _finding(find: Callable[..., Any], operator: Binary, skips_nan: bool = False
 class Reductions(Mixin):
     max, min = _finding(statistics.extreme, Binary.MAX), _finding(statistics.extreme, Binary.MIN)
     nanmax, nanmin = _finding(statistics.extreme, Binary.MAX, True), _finding(statistics.extreme, Binary.MIN, True)
-    argmax, argmin = (
-        _finding(statistics.place_of_extreme, Binary.MAX),
-        _finding(statistics.place_of_extreme, Binary.MIN),
-    )
+    argmax = _finding(statistics.place_of_extreme, Binary.MAX)
+    argmin = _finding(statistics.place_of_extreme, Binary.MIN)
 
     def sum(self, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
         """Integers give 64-bit sums."""

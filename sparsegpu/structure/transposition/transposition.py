@@ -15,7 +15,7 @@ from sparsegpu.runtime.jit.kernels import BLOCK, Launch, compile_ahead, grid_for
 from sparsegpu.runtime.lifetimes import Resource
 from sparsegpu.structure.accumulation import accumulate
 from sparsegpu.structure.pattern import Pattern, index_type
-from sparsegpu.structure.transposition.column_sort import ColumnSort, Rows
+from sparsegpu.structure.transposition.column_sort import ColumnSort
 from sparsegpu.structure.validation import measure, validated_pattern
 
 CHUNK = 1 << 23  # entries sorted at once, which bounds the workspace at about 200 MB
@@ -102,14 +102,6 @@ def _transposed(context: LaunchContext, pattern: Pattern, values: View | None = 
     return arrays[0].owner, arrays[1].owner, arrays[2].owner
 
 
-def _sort_for(context: LaunchContext, pattern: Pattern, load: DType, most: int) -> ColumnSort:
-    return ColumnSort(context, (*pattern.index_types, index_type(pattern.shape[0]), load), pattern.shape[1], most)
-
-
-def _rows(pattern: Pattern, first: int) -> Rows:
-    return pattern.indptr.data.ptr, pattern.shape[0], first
-
-
 def sorted_by_column(
     context: LaunchContext, pattern: Pattern, values: View | None, empty: Callable[[Shape, DType], View]
 ) -> tuple[View, View, View]:
@@ -121,9 +113,8 @@ def sorted_by_column(
     compile_ahead(context.device, find.instance)
     loads, in_order = empty((nnz,), (values or pattern.indptr).dtype), context.allocate(pattern.indices.nbytes)
     if nnz:
-        source = pattern.indices.data.ptr, values.pointer if values else 0, 0
         result = in_order, loads.pointer, indices.pointer
-        _sort_for(context, pattern, loads.dtype, nnz).run(source, nnz, result, _rows(pattern, 0))
+        ColumnSort(context, pattern, loads.dtype, nnz).run(0, nnz, result, values.pointer if values else 0)
     find(context, sorted=in_order, starts=indptr, nnz=nnz, columns=columns)
     return indices, indptr, loads
 
@@ -141,11 +132,10 @@ def _by_chunks(context: LaunchContext, pattern: Pattern) -> tuple[Any, Any, Any]
     nnz, (index, offset), cursors = pattern.nnz, _types(pattern), starts_of(pattern.indices, pattern.shape[1])
     indptr = copy_to(view_of(cursors), pattern.device, offset)
     indices, sources = cupy.ndarray(nnz, index), cupy.ndarray(nnz, pattern.indptr.dtype)
-    sort = _sort_for(context, pattern, sources.dtype, CHUNK)
+    sort = ColumnSort(context, pattern, sources.dtype, CHUNK)
     chunk = sort.scratch()
     for first in range(0, nnz, CHUNK):
-        source = pattern.indices.data.ptr + first * pattern.indices.itemsize, 0, 0
-        sort.run(source, count := min(CHUNK, nnz - first), chunk, _rows(pattern, first))
+        sort.run(first, count := min(CHUNK, nnz - first), chunk)
         place = Launch(PLACE_ENTRIES(*sort.types[:3]), grid_for(count), chunk=chunk, cursors=cursors, count=count)
         for step in range(_STEPS):
             place(context, new_indices=indices, sources=sources, step=step)
