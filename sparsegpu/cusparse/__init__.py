@@ -34,6 +34,8 @@ CUSPARSE_INDEX_BASE_ONE = 1
 class _Handle(Library):
     """To a context, a handle is a library whose current stream is the one set on it."""
 
+    argument, made_by = "handle", "cusparseCreate"
+
     def __init__(self) -> None:
         self.alive, self.stream_handle = True, 0
 
@@ -42,6 +44,8 @@ class _Handle(Library):
 
 
 class _MatDescr:
+    argument, made_by = "descrA", "cusparseCreateMatDescr"
+
     def __init__(self) -> None:
         self.alive, self.base = True, CUSPARSE_INDEX_BASE_ZERO
 
@@ -51,13 +55,13 @@ def cusparseCreate() -> _Handle:
 
 
 def cusparseDestroy(handle: _Handle) -> None:
-    _check_alive(handle, _Handle, "handle", "cusparseCreate")
+    _check_alive(handle, _Handle)
     handle.alive = False
 
 
 def cusparseSetStream(handle: _Handle, stream: Any) -> None:
     """`stream` is a stream's handle, a PyCUDA stream, or None for the default stream."""
-    _check_alive(handle, _Handle, "handle", "cusparseCreate")
+    _check_alive(handle, _Handle)
     handle.stream_handle = _address(getattr(stream, "handle", stream), "stream")
 
 
@@ -66,26 +70,26 @@ def cusparseCreateMatDescr() -> _MatDescr:
 
 
 def cusparseDestroyMatDescr(descrA: _MatDescr) -> None:
-    _check_alive(descrA, _MatDescr, "descrA", "cusparseCreateMatDescr")
+    _check_alive(descrA, _MatDescr)
     descrA.alive = False
 
 
 def cusparseSetMatType(descrA: _MatDescr, type: int) -> None:
-    _check_alive(descrA, _MatDescr, "descrA", "cusparseCreateMatDescr")
+    _check_alive(descrA, _MatDescr)
     if type != CUSPARSE_MATRIX_TYPE_GENERAL:
         raise ValueError(f"type must be CUSPARSE_MATRIX_TYPE_GENERAL (0), not {type!r}")
 
 
 def cusparseSetMatIndexBase(descrA: _MatDescr, base: int) -> None:
-    _check_alive(descrA, _MatDescr, "descrA", "cusparseCreateMatDescr")
+    _check_alive(descrA, _MatDescr)
     descrA.base = _integer(base, "base", 0, 1)
 
 
-def _check_alive(given: Any, kind: Any, name: str, maker: str) -> None:
+def _check_alive(given: Any, kind: Any) -> None:
     if not isinstance(given, kind):
-        raise TypeError(f"{name} must come from {maker}, not be {given!r}")
+        raise TypeError(f"{kind.argument} must come from {kind.made_by}, not be {given!r}")
     if not given.alive:
-        raise ValueError(f"{name} has been destroyed")
+        raise ValueError(f"{kind.argument} has been destroyed")
 
 
 def _integer(value: Any, name: str, least: int = 0, most: int = (1 << 31) - 1) -> int:
@@ -136,8 +140,8 @@ def _csrmm2_for(letter: str, type_name: str) -> Callable[..., None]:
         ldc: int,
     ) -> None:
         """`C = alpha * op(A) @ op(B) + beta * C`. A is m by k with int32 indices; B and C are column-major."""
-        _check_alive(handle, _Handle, "handle", "cusparseCreate")
-        _check_alive(descrA, _MatDescr, "descrA", "cusparseCreateMatDescr")
+        _check_alive(handle, _Handle)
+        _check_alive(descrA, _MatDescr)
         transA, transB = _integer(transA, "transA", 0, 2), _integer(transB, "transB", 0, 2)
         m, n, k, nnz = _integer(m, "m"), _integer(n, "n"), _integer(k, "k"), _integer(nnz, "nnz")
         if nnz and not m * k:
@@ -180,8 +184,8 @@ def _csr2dense_for(letter: str, type_name: str) -> Callable[..., None]:
         handle: _Handle, m: int, n: int, descrA: _MatDescr, values: Any, indptr: Any, indices: Any, A: Any, lda: int
     ) -> None:
         """Write an m by n matrix with int32 indices into the column-major A. Duplicates are added."""
-        _check_alive(handle, _Handle, "handle", "cusparseCreate")
-        _check_alive(descrA, _MatDescr, "descrA", "cusparseCreateMatDescr")
+        _check_alive(handle, _Handle)
+        _check_alive(descrA, _MatDescr)
         m, n = _integer(m, "m"), _integer(n, "n")
         lda = _integer(lda, "lda", m)
         if not m * n:

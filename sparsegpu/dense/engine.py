@@ -25,7 +25,7 @@ from sparsegpu.dense.tiles import (
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
-from sparsegpu.runtime.dtypes import INT64, DType
+from sparsegpu.runtime.dtypes import INT64, UINT64, DType
 
 
 def _is_same(view: View, target: View) -> bool:
@@ -62,7 +62,7 @@ def compare(context: LaunchContext, left: View, comparison: Comparison, right: V
         combine(context, terms, (comparison,), target, dtype)
         return
     # No type holds both uint64 and a signed one. Where the signed number is negative, that decides.
-    combine(context, terms, (comparison,), target, np.dtype("uint64"))
+    combine(context, terms, (comparison,), target, UINT64)
     signed, example = (left, (-1, 0)) if left.dtype.kind == "i" else (right, (0, -1))
     holds = getattr(np, comparison.name.lower())(*example)
     operators = (Comparison.LESS, Binary.MAX) if holds else (Comparison.GREATER_EQUAL, Binary.MIN)

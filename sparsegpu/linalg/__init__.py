@@ -1,7 +1,6 @@
 """Solvers for a sparse matrix: linear systems, eigenvalues and singular values. Also its norms."""
 
 import numbers
-import operator
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from sparsegpu.linalg.systems.solving import solve
 from sparsegpu.matrix.csr import CSRArray, checked_matrix
 from sparsegpu.matrix.methods.statistics import checked_axis
 from sparsegpu.matrix.protocol import Matrix
+from sparsegpu.matrix.sources import integer
 from sparsegpu.runtime.devices import CPU
 from sparsegpu.runtime.driver import Deferred
 
@@ -93,8 +93,6 @@ def _checked(A: Any, is_square: bool = False) -> Matrix:
 
 
 def _checked_count(k: Any, A: Matrix) -> int:
-    if not hasattr(k, "__index__"):
-        raise TypeError(f"k must be an integer, not {k!r}")
-    if not 0 < (count := operator.index(k)) <= min(A.shape):
+    if not 0 < (count := integer(k, "k")) <= min(A.shape):
         raise ValueError(f"k must be from 1 to {min(A.shape)} for a matrix of the shape {A.shape}, not {k}")
     return count

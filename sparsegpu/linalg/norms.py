@@ -50,7 +50,6 @@ def matrix_norm(x: CSRArray, order: Any, row_axis: Any) -> Any:
     totals = _magnitudes(x).sum(checked_axis(row_axis if abs(order) == 1 else row_axis % 2 - 1))
     if not len(totals):
         raise ValueError(f"a matrix of the shape {x.shape} has no sums to compare for the norm {order}")
+    extreme = Order(Binary.MAX if order > 0 else Binary.MIN, is_explicit=True)
     with x._storage.working() as context:
-        return delivered(
-            extremes(context, Lines(totals, None, 0), Order(Binary.MAX if order > 0 else Binary.MIN, True))
-        )
+        return delivered(extremes(context, Lines(totals, None, 0), extreme))

@@ -105,6 +105,5 @@ def contract(context: LaunchContext, factors: Sequence[Factor], target: View, dt
     """For two factors that have something to sum, and do not overlap the target. `dtype` is their product's type."""
     (left, left_unary), (right, right_unary) = factors
     layouts = target.layout, left.layout, right.layout
-    choose_method(left.shape, layouts, (left_unary, right_unary), dtype, epilogue.form)(
-        context, factors, target, epilogue
-    )
+    method = choose_method(left.shape, layouts, (left_unary, right_unary), dtype, epilogue.form)
+    method(context, factors, target, epilogue)

@@ -1,7 +1,5 @@
 """Changes of layout by cuBLAS `geam`, for the cuSPARSE path."""
 
-import numpy as np
-
 from sparsegpu.dense.contraction.blas import MOST_LEAD_BYTES
 from sparsegpu.dense.elementwise.copy import copy
 from sparsegpu.runtime import nvidia
@@ -37,8 +35,8 @@ def change_layout(context: LaunchContext, source: View, target: View, beta: Scal
     if not _suits_geam(source, target):
         copy(context, source, target, beta)
         return
-    (rows, columns), scalars = target.shape, np.array([1, beta], target.dtype)
-    one, weight = scalars.ctypes.data, scalars.ctypes.data + scalars.itemsize
+    rows, columns = target.shape
+    one, weight = nvidia.host_scalar(1, target.dtype), nvidia.host_scalar(beta, target.dtype)
     routine = getattr(nvidia.cublas, _ROUTINES[target.dtype.name])
     with nvidia.handle(nvidia.cublas, context.device, context.stream) as handle:
         in_place = target.pointer, rows

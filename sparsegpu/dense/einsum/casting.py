@@ -15,7 +15,7 @@ from sparsegpu.runtime.devices import CPU
 from sparsegpu.runtime.dtypes import BOOL, DType
 
 _CASTINGS = "no", "equiv", "safe", "same_kind", "unsafe"
-_SEARCHES = "greedy", "optimal"
+_SEARCHES = "greedy", "optimal", "einsum_path"
 
 
 class Options(NamedTuple):
@@ -25,10 +25,9 @@ class Options(NamedTuple):
 
     def readable(self, operand: Any) -> Any:
         """Only NumPy can cast an array of Python objects."""
-        is_boxed = isinstance(operand, np.ndarray) and operand.dtype.kind == "O"
-        return (
-            operand.astype(self.dtype) if is_boxed and self.dtype is not None and self.casting == "unsafe" else operand
-        )
+        holds_objects = isinstance(operand, np.ndarray) and operand.dtype.kind == "O"
+        is_cast = holds_objects and self.dtype is not None and self.casting == "unsafe"
+        return operand.astype(self.dtype) if is_cast else operand
 
     def result(self, out: Any, shape: Shape, operands: Mapping[str, Any], common: DType) -> tuple[call.Result, DType]:
         """Where the result goes, and the type to compute in. `common` is the operands' promoted type."""
@@ -70,7 +69,7 @@ def checked_options(dtype: Any, order: Any, casting: Any, optimize: Any) -> Opti
     if casting is not None and casting not in _CASTINGS:
         raise ValueError(f"casting must be {', '.join(map(repr, _CASTINGS))} or None, not {casting!r}")
     search = optimize[0] if isinstance(optimize, list | tuple) and optimize else optimize
-    if not isinstance(optimize, int | np.bool_ | None) and search not in (*_SEARCHES, "einsum_path"):
+    if not isinstance(optimize, int | np.bool_ | None) and search not in _SEARCHES:
         raise TypeError(f"optimize must be a bool, 'greedy', 'optimal' or a path from einsum_path, not {optimize!r}")
     return Options(None if dtype is None else dtypes.supported(dtype, "dtype"), order, casting)
 

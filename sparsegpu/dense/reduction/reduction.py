@@ -8,7 +8,7 @@ from sparsegpu.dense.elementwise.elementwise import term_types
 from sparsegpu.dense.tiles import PLAIN, Binary, Epilogue, Factor, Form
 from sparsegpu.dense.tiles.space import encode, extent_of, merged_axes
 from sparsegpu.dense.tiles.tiling import Tiling, plan_serial, plan_tiles, serial_results
-from sparsegpu.runtime.arrays import Layout, Shape, View, c_strides
+from sparsegpu.runtime.arrays import WIDEST_ACCESS, Layout, Shape, View, c_strides
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.dtypes import DType
 from sparsegpu.runtime.jit import kernels
@@ -49,15 +49,12 @@ def plan_reduction(
         return plan_serial(axes, layouts, results) if results else plan_tiles(axes, layouts, compute.itemsize)
 
     tiling, kept = tiled(target), shape[: len(target.strides)]
-    parts = _parts(tiling, resident_blocks)
+    parts, stride = _parts(tiling, resident_blocks), math.prod(kept) * compute.itemsize
     if parts > 1:
-        tiling, epilogue = (
-            tiled(Layout(compute, c_strides(kept, compute.itemsize), math.prod(kept) * compute.itemsize % 16)),
-            PLAIN.form,
-        )
+        tiling, epilogue = tiled(Layout(compute, c_strides(kept, compute.itemsize), stride % WIDEST_ACCESS)), PLAIN.form
     blocks, loop = tiling.steps(summed=False), tiling.steps(summed=True)
     space, fields = encode(tiling.axes, tiling.sides, blocks, loop)
-    steps, stride = -(-extent_of(loop) // parts), math.prod(kept) * compute.itemsize
+    steps = -(-extent_of(loop) // parts)
 
     summed = sum(side.summed << number for number, side in enumerate(tiling.sides))
     epilogue_type = kernels.template("Epilogue", str(tiling.accesses[0]), *map(int, epilogue))

@@ -23,8 +23,7 @@ def eigenpairs(products: Products, k: int, which: str, tolerance: float, rng: np
     matrix, dtype, wide = products.matrix, products.dtype, dtypes.precise(products.dtype)
 
     def in_single(norm: float) -> Callable[[Any], Any]:
-        single = np.dtype("complex64" if dtype.kind == "c" else "float32")
-        oriented = cast(CSRArray, matrix)._oriented
+        oriented, single = cast(CSRArray, matrix)._oriented, dtypes.single(dtype)
         scaled = mapped(oriented, lambda own, values: joined(own, values, Arithmetic.DIVIDE, norm, wide, single))
         return wrap(scaled, is_copy=False).__matmul__
 

@@ -14,7 +14,7 @@ import scipy
 from sparsegpu.linalg.columns import column_dots, column_norms
 from sparsegpu.linalg.spectra.blocks import Space, blend, orthonormal
 from sparsegpu.linalg.spectra.chebyshev import Filter, Start, filtered
-from sparsegpu.runtime.dtypes import DType
+from sparsegpu.runtime.dtypes import DType, single
 
 REACHES: dict[str, Callable[[Any], Any]] = {"LM": abs, "LA": np.positive, "SA": np.negative}  # the greatest is wanted
 DENSE_SIDE = 256  # up to which a whole decomposition is quicker
@@ -214,7 +214,7 @@ class _Search:
     def _start(self, ritz: _Ritz, may_be_single: bool) -> Start:
         space, times, scale, dtype = self.space, self.matrix.times, self.norm, self.space.dtype
         if self.in_single and may_be_single:
-            times, scale, dtype = self.in_single, 1, np.dtype("complex64" if dtype.kind == "c" else "float32")
+            times, scale, dtype = self.in_single, 1, single(dtype)
         units = 1 / np.maximum(ritz.residuals, 1e-100)[None]
         directions = blend(space.context, [ritz.misses], units, space.xp.empty(ritz.misses.shape, dtype))
         return Start(times, scale, directions, times(directions), self.matrix.square)

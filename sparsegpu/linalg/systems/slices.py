@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.driver import cupy
-from sparsegpu.runtime.dtypes import FLOAT32, INT32, DType
+from sparsegpu.runtime.dtypes import INT32, DType
 from sparsegpu.runtime.jit.kernels import Launch, grid_for, kernel_template
 from sparsegpu.runtime.transfer.direct import receive
 from sparsegpu.structure.pattern import Entries, Pattern
@@ -16,7 +17,7 @@ LAY_SLICES = kernel_template(__file__, "lay_slices")
 SHORT_ROW, LONGEST_ROW = 8, 128
 ROWS_EACH = 1024  # for each entry of a longer mean row; with fewer, too little is in flight
 _MEMORY_SHARE = 1 / 8  # of the GPU's, that the copy may take
-_INT16, _COMPLEX64 = np.dtype("int16"), np.dtype("complex64")
+_INT16 = np.dtype("int16")
 
 
 class Slices(NamedTuple):
@@ -41,7 +42,7 @@ def suit(pattern: Pattern, dtype: DType) -> bool:
 def sliced(context: LaunchContext, entries: Entries, dtype: DType) -> Slices:
     """For vectors of `dtype`. It tries narrow types first, and widens whichever would change a number."""
     (pattern, given), rows, misfits = entries, entries[0].shape[0], np.empty(2, INT32)
-    single = _COMPLEX64 if given.dtype.kind == "c" else FLOAT32
+    single = dtypes.single(given.dtype)
     wide, flags = (given.dtype, pattern.indices.dtype), context.allocate(misfits.nbytes)
     types = single if given.itemsize > single.itemsize else given.dtype, _INT16
     while True:
