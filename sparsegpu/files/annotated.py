@@ -1,20 +1,22 @@
 """Finds a matrix in AnnData's layout, in an HDF5 file or a Zarr store."""
 
-import contextlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sparsegpu.files.backed import Backed, check_open, dense_rows, sparse_rows
-from sparsegpu.files.errors import reading, required, wrong_key
+from sparsegpu.files.errors import reading, required, word_in, wrong_key
 from sparsegpu.files.opening import is_path, suffixes
 
 _ZARR_MARKS = "zarr.json", ".zgroup"  # of versions 3 and 2
 _BLOSC_HEADER = 16  # bytes, of which the last four give the chunk's size
+_CHUNK_NAME = re.compile(r"(c\.)?\d[\d.]*")
 _EARLIER_KEYS = {"raw/X": "raw.X"}  # before anndata 0.7
 _TABLES = "obs", "var"  # they have many members, and no matrix
 
@@ -66,7 +68,7 @@ def _form(node: Any) -> str | None:
     if hasattr(node, "dtype"):
         return "dense" if len(node.shape or ()) == 2 and node.dtype.kind in "biufc" else None
     words = (node.attrs.get(key, "") for key in ("h5sparse_format", "encoding-type") if hasattr(node, "attrs"))
-    forms = (np.asarray(word).astype(str).item().removesuffix("_matrix") for word in words)
+    forms = (word_in(word).removesuffix("_matrix") for word in words)
     return next((form for form in forms if form in ("csr", "csc")), None)
 
 
@@ -86,36 +88,35 @@ def _backed(node: Any, name: str) -> Backed:
     return rows
 
 
-def _chunks(array: Any) -> Iterator[tuple[range, str]]:
-    """The rows of each file of a Zarr array, and its path in the store."""
-    steps = [step or 1 for step in array.shards or array.chunks]
-    for place in np.ndindex(*(-(-extent // step) for extent, step in zip(array.shape, steps, strict=True))):
-        rows = range(array.shape[0])[place[0] * steps[0] :][: steps[0]]
-        yield rows, f"{array.path}/{array.metadata.encode_chunk_key(place)}".lstrip("/")
-
-
 def _check_whole(array: Any, name: str) -> None:
     """Blosc, which is anndata's default, trusts the size in its header, and reads past the end of a cut chunk."""
     if array.shards or "Blosc" not in repr(array.compressors[-1:]):
         return
-    for _, path in _chunks(array):
-        with contextlib.suppress(FileNotFoundError), open(os.path.join(name, path), "rb", 0) as file:
-            size = int.from_bytes(file.read(_BLOSC_HEADER)[-4:], "little")
-            if os.fstat(file.fileno()).st_size < max(size, _BLOSC_HEADER):
-                raise ValueError(f"its chunk {path} is cut short")
+    for folder, _, files in os.walk(os.path.join(name, array.path)):  # its shape may claim any number of chunks
+        for path in (Path(folder, own) for own in files if _CHUNK_NAME.fullmatch(own)):
+            with open(path, "rb", 0) as file:
+                size = int.from_bytes(file.read(_BLOSC_HEADER)[-4:], "little")
+                if os.fstat(file.fileno()).st_size < max(size, _BLOSC_HEADER):
+                    raise ValueError(f"its chunk {path.relative_to(name).as_posix()} is cut short")
+
+
+def _absent(vector: Any, name: str) -> Iterator[tuple[range, str]]:
+    """The elements of each file that a Zarr vector lacks, and its path in the store."""
+    elements, step = range(vector.shape[0]), (vector.shards or vector.chunks)[0] or 1
+    for at, first in enumerate(elements[::step]):
+        path = f"{vector.path}/{vector.metadata.encode_chunk_key((at,))}"
+        if not os.path.exists(os.path.join(name, path)):
+            yield elements[first : first + step], path
 
 
 def _check_present(group: Any, rows: Backed) -> None:
     """Zarr leaves out a chunk of zeros, and so reads one that was lost as zeros."""
-
-    def absent(key: str) -> list[tuple[range, str]]:
-        return [it for it in _chunks(group[key]) if not os.path.exists(os.path.join(rows.name, it[1]))]
-
-    for span, path in absent("indices"):
+    data, indices, indptr = (list(_absent(group[key], rows.name)) for key in ("data", "indices", "indptr"))
+    for span, path in indices:
         starts = rows.indptr[slice(*np.searchsorted(rows.indptr, [span.start + 1, span.stop]))]
         if len(np.unique(starts)) < len(span) - 1:  # a row would have column 0 twice
             raise ValueError(f"its chunk {path} is missing")
-    for span, path in (absent("data") + absent("indptr"))[:1]:
+    for span, path in (data + indices + indptr)[:1]:
         warnings.warn(f"{rows.name} has no chunk {path}, so {len(span)} stored values are read as zeros", stacklevel=2)
 
 

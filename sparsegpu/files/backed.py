@@ -10,7 +10,7 @@ import numpy as np
 
 from sparsegpu.dense.elementwise.copy import copy_to
 from sparsegpu.files.building import Parsed, compressed
-from sparsegpu.files.errors import ABOUT_CONTENT, checked_integers, reading, required
+from sparsegpu.files.errors import ABOUT_CONTENT, check_room, checked_integers, reading, required
 from sparsegpu.files.opening import progress_bar
 from sparsegpu.matrix.csr import CSRArray
 from sparsegpu.matrix.sources import checked_shape
@@ -112,6 +112,7 @@ class Backed(NamedTuple):
     def _read(self, rows: slice, dtype: DType | None, device: Device, transposed: bool) -> CSRArray:
         first, end = int(self.indptr[rows.start]), int(self.indptr[rows.stop])
         with reading(self.name, ABOUT_CONTENT), context_for(device) as context:
+            check_room(shape := (rows.stop - rows.start, self.shape[1]))  # a dense array need not store its chunks
             with progress_bar("Reading", (end - first) * (1 if self.indices is None else 2), " numbers") as bar:
                 if self.indices is None:
                     arrays = _read_dense(self.data[rows], device, bar)
@@ -119,28 +120,35 @@ class Backed(NamedTuple):
                     data = _read(context, self.data[first:end], self.data.dtype, bar)
                     indices = _read(context, self.indices[first:end], index_type(self.shape[1]), bar)
                     arrays = data, indices, self.indptr[rows.start : rows.stop + 1] - first
-            return Parsed(arrays, (rows.stop - rows.start, self.shape[1]), transposed).matrix(dtype, device)
+            return Parsed(arrays, shape, transposed).matrix(dtype, device)
 
 
 def sparse_rows(group: Any, name: str, shape: Any, transposed: bool) -> Backed:
     """From a group that holds CSR arrays, or with `transposed` CSC ones. `shape` is the matrix's."""
-    if missing := [key for key in ("data", "indices", "indptr") if len(getattr(group.get(key), "shape", ())) != 1]:
-        raise ValueError(f"{group.name} lacks the vector {missing[0]}")
+    nnz, count, offsets = (length_of(group, key) for key in ("data", "indices", "indptr"))
     extents = checked_shape(checked_integers(np.asarray(shape), "shape").tolist())
     stored = extents[::-1] if transposed else extents
+    if nnz != count:
+        raise ValueError(f"data has {nnz} elements, but indices has {count}")
+    if offsets != stored[0] + 1:
+        raise ValueError(f"indptr has {offsets} elements, but the shape {extents} needs {stored[0] + 1}")
+    check_indptr(indptr := checked_integers(np.asarray(_slab(group["indptr"], name)), "indptr"), nnz)
     data, indices = _slab(_vector(group, "data", name), name), _slab(_vector(group, "indices", name), name, True)
-    if len(data) != len(indices):
-        raise ValueError(f"data has {len(data)} elements, but indices has {len(indices)}")
-    if len(offsets := _slab(group["indptr"], name)) != stored[0] + 1:
-        raise ValueError(f"indptr has {len(offsets)} elements, but the shape {extents} needs {stored[0] + 1}")
-    check_indptr(indptr := checked_integers(np.asarray(offsets), "indptr"), len(data))
-    return Backed(name, stored, data, indices, indptr.astype(index_type(len(data)), copy=False), transposed)
+    return Backed(name, stored, data, indices, indptr.astype(index_type(nnz), copy=False), transposed)
+
+
+def length_of(group: Any, key: str) -> int:
+    """What a vector claims, which is to be checked before it is read."""
+    if len(shape := getattr(group.get(key), "shape", None) or ()) != 1:
+        raise ValueError(f"{group.name} lacks the vector {key}")
+    return int(shape[0])
 
 
 def dense_rows(array: Any, name: str) -> Backed:
     data, (rows, columns) = _slab(array, name), checked_shape(array.shape)
     if columns and rows:
         return Backed(name, (rows, columns), data, None, range(0, (rows + 1) * columns, columns))
+    check_room((rows, columns))
     values, indices = (Slab(None, name, dtype, range(0)) for dtype in (data.dtype, INT64))
     return Backed(name, (rows, columns), values, indices, np.zeros(rows + 1, INT64))
 

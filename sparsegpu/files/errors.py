@@ -53,6 +53,11 @@ def check_room(shape: tuple[int, ...], entries: int = 0) -> None:
         raise ValueError(f"it claims {claim}, which needs {needed / 1e9:.0f} GB of this machine's {memory / 1e9:.0f}")
 
 
+def word_in(value: Any) -> str:
+    """The text of a string or of bytes, which may be the one element of an array, as R stores them."""
+    return " ".join(np.ravel(value).astype(str))
+
+
 def checked_integers(array: Any, key: str) -> Any:
     """R and MATLAB store whole numbers as floats."""
     if array.dtype.kind in "iu":

@@ -37,6 +37,7 @@ _COMMENT = re.compile(rb"(?<!\S)[%#!][^\n\0]*")  # not inside a word, as in 50% 
 _DIGITS_AS_ONES = bytes.maketrans(b"0123456789", b"1" * 10)
 _FORTRAN_EXPONENTS = bytes.maketrans(b"Dd", b"ee")
 _MOST_DIGITS = 20  # of a 64-bit integer
+_QUIET = decimal.Context(traps=[])  # in which an exponent beyond its range gives a NaN
 _NAN = re.compile(rb"nan(?:\(0x([0-9a-f]{1,13})\))?", re.IGNORECASE)  # with its payload, as in C
 _FRACTION, _PLAIN_NAN = (1 << 52) - 1, 1 << 51  # bits of a double
 
@@ -200,7 +201,7 @@ def _whole(word: bytes) -> bytes:
     """A number in plain digits; nothing, if it is not a whole one."""
     if not re.fullmatch(_DECIMAL, word, re.IGNORECASE):
         return b""
-    value = decimal.Decimal(word.translate(_FORTRAN_EXPONENTS).decode())
+    value = decimal.Decimal(word.translate(_FORTRAN_EXPONENTS).decode(), _QUIET)
     return b"%d" % int(value) if value.adjusted() < _MOST_DIGITS and value == value.to_integral_value() else b""
 
 

@@ -55,6 +55,12 @@ def binary_file(name: str) -> Iterator[io.BufferedReader]:
         yield io.BufferedReader(raw, _BUFFER)
 
 
+def reopened(file: Any) -> io.BufferedReader:
+    """A `binary_file` for another thread. It has a place of its own, and moves the same bar."""
+    (raw := _Watched(file.name)).bar = file.raw.bar
+    return io.BufferedReader(raw, _BUFFER)
+
+
 @contextlib.contextmanager
 def text_file(name: str) -> Iterator[TextIO]:
     """Unpacked and decoded, with every kind of line end as a newline."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsegpu.files import matrix_market
-from sparsegpu.files.backed import Backed, sparse_rows
+from sparsegpu.files.backed import Backed, length_of, sparse_rows
 from sparsegpu.files.building import Parsed
 from sparsegpu.files.errors import reading, wrong_key
 from sparsegpu.files.opening import text_file
@@ -39,11 +39,13 @@ def read_file(root: Any, name: str, key: str | None) -> Counts:
     if not (groups := _groups_of(root)):
         raise ValueError(f"it is not from 10x Genomics or AnnData: it holds {', '.join(root) or 'nothing'}")
     group = root["matrix" if "matrix" in groups else _chosen(key, groups, "genomes")]
+    if (rank := length_of(group, "shape")) != 2:
+        raise ValueError(f"shape must be two extents, but has {rank} elements")
     rows = sparse_rows(group, name, group["shape"][()][::-1], False)
-    if "matrix" not in groups:
+    if "matrix" not in groups or key == _ALL:
         return Counts(rows, rows.data.dtype, None)
-    types, genomes = (_words(group.get(f"features/{column}")) for column in ("feature_type", "genome"))
-    return Counts(rows, rows.data.dtype, _kept(key, types, genomes, rows.shape[1]))
+    types, genomes = (_words(group, f"features/{column}", rows.shape[1]) for column in ("feature_type", "genome"))
+    return Counts(rows, rows.data.dtype, _kept(key, types, genomes))
 
 
 def read_folder(name: str, key: str | None) -> Counts:
@@ -54,8 +56,9 @@ def read_folder(name: str, key: str | None) -> Counts:
     types = _listed_types(features) if features and key != _ALL else []
     with reading(matrix):
         rows = matrix_market.read(matrix, transposed=True)
+    _check_count(len(types), rows.shape[1])
     values = rows.source[0] if isinstance(rows.source, tuple) else rows.source
-    return Counts(rows, values.dtype, _kept(key, types, [], rows.shape[1]))
+    return Counts(rows, values.dtype, None if key == _ALL else _kept(key, types, []))
 
 
 def _listed_types(name: str) -> list[str]:
@@ -69,8 +72,17 @@ def _listed_types(name: str) -> list[str]:
     return [_GENES if kind.title() == _GENES else kind for kind in types]
 
 
-def _words(dataset: Any) -> list[str]:
-    return list(dataset.asstr("utf-8", "replace")[()]) if dataset is not None and dataset.size else []
+def _words(group: Any, key: str, count: int) -> list[str]:
+    """One for each feature, or none."""
+    if group.get(key) is None or not (length := length_of(group, key)):
+        return []
+    _check_count(length, count)
+    return list(group[key].asstr("utf-8", "replace")[()])
+
+
+def _check_count(described: int, count: int) -> None:
+    if described not in (0, count):
+        raise ValueError(f"it describes {described} features, but its matrix has {count}")
 
 
 def _chosen(key: str | None, keys: list[str], what: str) -> str:
@@ -81,13 +93,9 @@ def _chosen(key: str | None, keys: list[str], what: str) -> str:
     return key or keys[0]
 
 
-def _kept(key: str | None, types: list[str], genomes: list[str], count: int) -> Any:
+def _kept(key: str | None, types: list[str], genomes: list[str]) -> Any:
     """The features that `key` stands for. A file need not list their types or genomes."""
-    if key == _ALL:
-        return None
-    if wrong := {len(types), len(genomes)} - {0, count}:
-        raise ValueError(f"it describes {min(wrong)} features, but its matrix has {count}")
-    kinds = np.array(types or [_GENES] * count, str)
+    kinds = np.array(types or _GENES, str)  # with no types, one word stands for all
     masks = {str(kind): kinds == kind for kind in np.unique(kinds)}
     for genome in sorted(set(genomes) - {""}):
         masks[genome] = (np.array(genomes) == genome) & masks.get(_GENES, True)

@@ -207,9 +207,9 @@ def test_a_store_that_was_copied_in_part_is_not_misread(tmp_path, version, chunk
 
 def test_a_chunk_of_indices_that_are_all_zero_may_be_left_out(tmp_path):
     dense = np.outer(np.arange(20) % 3, [1.0, 0])
-    assert_holds(
-        sg.load(write_zarr(tmp_path / "a.zarr", scipy.sparse.csr_array(dense), chunks=(4,)), device="cpu"), dense
-    )
+    path = write_zarr(tmp_path / "a.zarr", scipy.sparse.csr_array(dense), chunks=(4,))
+    with pytest.warns(UserWarning, match="has no chunk X/indices/c/0"):  # it can't be told from one that was lost
+        assert_holds(sg.load(path, device="cpu"), dense)
 
 
 @pytest.mark.parametrize(("name", "module"), [("a.h5ad", "h5py"), ("a.zarr", "zarr"), ("a.svm", "sklearn.datasets")])
