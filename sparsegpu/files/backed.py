@@ -69,14 +69,18 @@ class Slab:
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.itemsize
+
     def sendable(self) -> Any:
         """For a `StagedCopier`: itself, whose pieces its threads then read, unless they would each unpack one chunk."""
-        return self if self.chunk_height * self._row_bytes <= PIECE // 2 else np.asarray(self)
+        return self if self.chunk_height * self.row_bytes <= PIECE // 2 else np.asarray(self)
 
     def bands(self) -> Iterator[slice]:
         """Its rows, cut between chunks where those are not too large."""
-        height, first = max(BAND_BYTES // self._row_bytes, 1), self.rows.start
-        height = min(max(height - height % self.chunk_height, self.chunk_height), _MOST_BYTES // self._row_bytes) or 1
+        height, first = max(BAND_BYTES // self.row_bytes, 1), self.rows.start
+        height = min(max(height - height % self.chunk_height, self.chunk_height), _MOST_BYTES // self.row_bytes) or 1
         return (slice(max(at, 0), at + height) for at in range(-(first % height), len(self), height))
 
     def _inflated(self) -> Any:
@@ -87,10 +91,6 @@ class Slab:
             chunk = np.frombuffer(stored if is_raw else zlib.decompress(stored), self.array.dtype, height)
             chunks.append(chunk[max(rows.start - first, 0) : rows.stop - first])
         return np.concatenate(chunks)
-
-    @property
-    def _row_bytes(self) -> int:
-        return math.prod(self.row_shape) * self.itemsize
 
 
 class Backed(NamedTuple):
@@ -139,7 +139,7 @@ def sparse_rows(group: Any, name: str, shape: Any, transposed: bool) -> Backed:
 
 def length_of(group: Any, key: str) -> int:
     """What a vector claims, which is to be checked before it is read."""
-    if len(shape := getattr(group.get(key), "shape", None) or ()) != 1:
+    if len(shape := getattr(group.get(key), "shape", None) or []) != 1:
         raise ValueError(f"{group.name} lacks the vector {key}")
     return int(shape[0])
 
@@ -207,7 +207,7 @@ def _read(context: LaunchContext, slab: Slab, dtype: DType, bar: Any) -> Any:
 
 def _read_dense(slab: Slab, device: Device, bar: Any) -> tuple[Any, Any, Any]:
     """Zeros are dropped on the device, a few rows at a time."""
-    xp, index, height = device.xp, index_type(slab.shape[1]), max(BAND_BYTES // (slab.shape[1] * slab.itemsize), 1)
+    xp, index, height = device.xp, index_type(slab.shape[1]), max(BAND_BYTES // slab.row_bytes, 1)
     data, indices, indptr, nnz = [], [], [xp.zeros(1, INT64)], 0
     for band in slab.bands():
         rows = np.asarray(slab[band])

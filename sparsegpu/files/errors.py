@@ -37,6 +37,10 @@ def required(module: str, name: str, package: str = "sparsegpu[io]") -> Any:
         raise ImportError(f"reading {name} needs {module} ({error}); install {package}", name=module) from error
 
 
+def shown(line: str) -> str:
+    return repr(line.strip()[:70])
+
+
 def wrong_key(key: str, keys: Iterable[str]) -> ValueError:
     listed = ", ".join(map(repr, keys))
     return ValueError(f"it has no matrix with the key {key!r}" + (f"; its keys are {listed}" if listed else ", or any"))

@@ -16,9 +16,10 @@ import numpy as np
 import scipy
 
 from sparsegpu.files.building import Parsed
-from sparsegpu.files.errors import check_room
+from sparsegpu.files.errors import check_room, shown
 from sparsegpu.files.exact import bits_of, recast, restored
 from sparsegpu.files.opening import progress_bar, text_file
+from sparsegpu.matrix.sources import checked_shape
 from sparsegpu.runtime import dtypes
 from sparsegpu.structure.bands import limited_bands
 
@@ -114,16 +115,16 @@ def _header(text: TextIO) -> Header:
     _, banner = next(lines, (0, ""))
     words = banner.lower().split()
     if words[:1] not in (["%%matrixmarket"], ["%matrixmarket"]):
-        raise ValueError(f"it is not a Matrix Market file, as it starts with {_shown(banner)} and not %%MatrixMarket")
+        raise ValueError(f"it is not a Matrix Market file, as it starts with {shown(banner)} and not %%MatrixMarket")
     if words[1:2] == ["vector"]:
         raise ValueError("it holds a vector, not a matrix")
     choices = ["matrix"], ["coordinate", "array"], list(_FIELDS), ["general", *_MIRRORS]
     for at, known in enumerate(choices, 1):
         if not set(words[at : at + 1]) & set(known):
-            raise ValueError(f"word {at + 1} of the banner {_shown(banner)} must be {' or '.join(known)}")
+            raise ValueError(f"word {at + 1} of the banner {shown(banner)} must be {' or '.join(known)}")
     layout, field, symmetry = words[2], _FIELDS[words[3]], words[4]
     if (layout, field) == ("array", "pattern") or (field, symmetry) == ("unsigned-integer", "skew-symmetric"):
-        raise ValueError(f"the words of the banner {_shown(banner)} contradict each other")
+        raise ValueError(f"the words of the banner {shown(banner)} contradict each other")
 
     names = ["rows", "columns"] + ["entries"] * (layout == "coordinate")
     saved_as = None
@@ -136,13 +137,13 @@ def _header(text: TextIO) -> Header:
         raise ValueError("Truncated: it ends before its sizes")
     sizes = [_whole(word) for word in _COMMENT.sub(b"", line.encode("ascii", "replace")).split()]
     if len(sizes) != len(names) or not all(size.isdigit() for size in sizes):
-        raise ValueError(f"Line {number}: expected the counts of {', '.join(names)}, but found {_shown(line)}")
+        raise ValueError(f"Line {number}: expected the counts of {', '.join(names)}, but found {shown(line)}")
     rows, columns, *count = map(int, sizes)
     if symmetry != "general" and rows != columns:
         raise ValueError(f"a {symmetry} matrix must be square, not {rows} x {columns}")
     triangle = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
     count = count or [rows * columns if symmetry == "general" else triangle]
-    return Header(layout, field, symmetry, (rows, columns), count[0], number, saved_as)
+    return Header(layout, field, symmetry, checked_shape((rows, columns)), count[0], number, saved_as)
 
 
 def _blocks(text: TextIO, header: Header) -> Iterator[tuple[Any, ...]]:
@@ -194,7 +195,7 @@ def _with_whole_numbers(line: bytes, loose: re.Pattern[bytes], number: int, head
         return b" ".join([*integers, line[match.end(len(integers)) :]])
     too_many = header.field == "pattern" and len(line.split()) > 2
     advice = "; a pattern has no values, so the banner should say real" if too_many else ""
-    raise ValueError(f"Line {number}: not a valid {header.field} entry: {_shown(line.decode())}{advice}")
+    raise ValueError(f"Line {number}: not a valid {header.field} entry: {shown(line.decode())}{advice}")
 
 
 def _whole(word: bytes) -> bytes:
@@ -245,7 +246,3 @@ def _mirrored(matrix: Any, symmetry: str) -> Any:
             )
     places = np.concatenate([rows, columns[is_single]]), np.concatenate([columns, rows[is_single]])
     return scipy.sparse.coo_array((np.concatenate([values, mirror(values[is_single])]), places), shape=matrix.shape)
-
-
-def _shown(line: str) -> str:
-    return repr(line.strip()[:70])

@@ -96,6 +96,9 @@ def _in_background(file: Any, name: str) -> Future[Any]:
 
 def _by_scipy(form: str, data: Any, structure: list[Any], shape: tuple[int, int]) -> Any:
     """A CSRArray validates the other forms, but sees these only after SciPy's arithmetic has wrapped them."""
+    dtypes.supported(data.dtype.name, "data")
+    if form == "dia" and not data.ndim:  # SciPy would take it for an extent
+        raise ValueError("data must hold diagonals, but is one number")
     if form == "bsr":
         if data.ndim != 3 or 0 in data.shape[1:] or structure[1].ndim != 1:
             found = f"their shapes are {data.shape} and {structure[1].shape}"

@@ -48,6 +48,10 @@ class _Watched(io.FileIO):
         self.bar.update(count := super().readinto(buffer))
         return count
 
+    def read(self, size: int | None = -1) -> bytes:
+        self.bar.update(len(content := super().read(size)))
+        return content
+
 
 @contextlib.contextmanager
 def binary_file(name: str) -> Iterator[io.BufferedReader]:
@@ -55,10 +59,10 @@ def binary_file(name: str) -> Iterator[io.BufferedReader]:
         yield io.BufferedReader(raw, _BUFFER)
 
 
-def reopened(file: Any) -> io.BufferedReader:
-    """A `binary_file` for another thread. It has a place of its own, and moves the same bar."""
+def reopened(file: Any) -> io.FileIO:
+    """A `binary_file` for another thread's long reads. It has a place of its own, and moves the same bar."""
     (raw := _Watched(file.name)).bar = file.raw.bar
-    return io.BufferedReader(raw, _BUFFER)
+    return raw
 
 
 @contextlib.contextmanager

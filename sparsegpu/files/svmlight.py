@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from sparsegpu.files.building import Parsed
-from sparsegpu.files.errors import required, wrong_key
+from sparsegpu.files.errors import required, shown, wrong_key
 from sparsegpu.files.opening import text_file
 
 SUFFIXES = ".svm", ".svmlight", ".libsvm"
@@ -37,9 +37,8 @@ def read(name: str, key: str | None) -> Parsed:
         try:
             matrix, labels = parse(lines, multilabel=True, zero_based=True)  # which takes single labels too
         except (ValueError, OverflowError) as error:
-            shown = repr(lines.line.strip()[:70])
             raise ValueError(
-                f"Line {lines.number}: expected a label and index:value pairs in {shown}: {error}"
+                f"Line {lines.number}: expected a label and index:value pairs in {shown(lines.line)}: {error}"
             ) from None
     if not labels or (not matrix.nnz and max(map(len, labels)) > 1):  # as a table with commas would be read
         raise ValueError("it is not an svmlight file, as it has no index:value pair")

@@ -36,6 +36,11 @@ def test_a_whole_number_with_an_endless_exponent_is_given_its_line(tmp_path, lin
     assert_refused(path, "Line [23]: ")
 
 
+def test_a_count_of_columns_beyond_64_bits_is_named(tmp_path):
+    (path := tmp_path / "a.mtx").write_text(f"%%MatrixMarket matrix coordinate real general\n1 {2**63} 0\n")
+    assert_refused(path, "shape must be two extents from 0 to")
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [(b"<f8", b"<f4"), (b"(3, 2000)", b"(3, 1000)"), (b"(3, 2000), }" + b" " * 9, b"(3, 2000000000000), }")],
@@ -53,12 +58,14 @@ def test_an_archives_member_must_hold_what_its_header_claims(tmp_path, old, new)
         ({"format": ["csr", "csc"]}, "its format is 'csr csc'"),
         ({"format": "coo", "coords": 0}, r"coords must have 2 rows, but its shape is \(\)"),
         ({"format": "coo", "coords": [[0]] * 3}, r"coords must have 2 rows, but its shape is \(3, 1\)"),
+        ({"format": "dia", "data": [[b"a"]], "offsets": [0]}, "data has the type"),
+        ({"format": "dia", "data": 1, "offsets": 1}, "data must hold diagonals"),
         ({"data": 1.0}, "data must be a stack of blocks"),
         ({"data": np.ones((1, 0, 1))}, "data must be a stack of blocks"),
         ({"indptr": [[0, 1]]}, r"indptr a vector, but their shapes are \(1, 1, 1\) and \(1, 2\)"),
     ],
 )
-def test_an_archives_member_of_the_wrong_rank_is_named(tmp_path, changes, cause):
+def test_an_archives_member_of_the_wrong_rank_or_type_is_named(tmp_path, changes, cause):
     good = {"format": "bsr", "shape": (1, 1), "data": [[[1.0]]], "indices": [0], "indptr": [0, 1]}
     np.savez(path := tmp_path / "a.npz", **good | changes)
     assert_refused(path, cause)
