@@ -12,7 +12,7 @@ from sparsegpu.product.kernels import interface, padding
 from sparsegpu.product.kernels.direct import column_major, merge_path
 from sparsegpu.product.kernels.gather import grouped, plain, renumbered, short
 from sparsegpu.product.kernels.gather.settings import Variant
-from sparsegpu.product.kernels.nvidia import cusparse, dense, transient
+from sparsegpu.product.kernels.nvidia import dense, transient
 from sparsegpu.product.kernels.resident import resident, tiles
 from sparsegpu.product.kernels.structured import structured
 from sparsegpu.product.kernels.structured.layout import Part
@@ -64,7 +64,6 @@ CANDIDATES = {
     "structured": lambda problem: two_of_four(problem, Part(0, 768), 1),
     "structured in long rows": lambda problem: two_of_four(problem, Part(problem.pattern.lengths.longest // 3, 384), 2),
     "dense": lambda problem: dense.Dense(problem.result_type),
-    "cuSPARSE": lambda problem: cusparse.Cusparse(is_tuned=True),
 }
 
 

@@ -10,7 +10,7 @@ from sparsegpu.product.kernels.direct import column_major, merge_path, unplanned
 from sparsegpu.product.kernels.gather import plain
 from sparsegpu.product.kernels.interface import Candidate, Format, Problem
 from sparsegpu.product.kernels.nvidia import transient
-from sparsegpu.product.kernels.nvidia.cusparse import CusparseByName
+from sparsegpu.product.kernels.nvidia.cusparse import Cusparse
 from sparsegpu.product.plan import Plan
 from sparsegpu.product.tuning.tuned import TunedStorage
 from sparsegpu.runtime import dtypes
@@ -26,7 +26,7 @@ def choose(problem: Problem) -> Candidate | None:
     if problem.pattern.device is CPU:
         return SciPySum(problem.transposed) if problem.reduce == "sum" else NumPyExtreme(problem.reduce)
     if problem.algorithm == "cusparse":
-        return CusparseByName(is_tuned=False)
+        return Cusparse()
     if problem.reduce != "sum" or problem.reads_in_place or problem.writes_in_place:
         return plain.fitted(problem)
     is_dense, is_small = transient.suits(problem), unplanned.suits(problem)

@@ -97,7 +97,7 @@ def install():
         create_csr=refusing("cuSPARSE"),
         create_dn_mat=refusing("cuSPARSE"),
         cuSPARSEError=type("cuSPARSEError", (Exception,), {}),
-        get_version=lambda handle: 0,  # too old to be raced
+        get_version=lambda handle: 0,
         set_stream=lambda handle, stream: None,
         sp_mm=refusing("cuSPARSE"),
     )

@@ -68,7 +68,7 @@ def test_a_long_row_in_every_format(cupy, length, width):
     matrix = sg.CSRArray((cupy.full(length, 0.1, "float32"), cupy.arange(length), [0, length]))
     operand, expected = cupy.ones((length, width), "float32"), length * float(np.float32(0.1))
     assert_near(matrix.tuned() @ operand, expected)
-    for name in CANDIDATES.keys() - {"cuSPARSE"}:  # which is not raced on such rows
+    for name in CANDIDATES:
         with forcing(name):
             assert_near(matrix.tuned() @ operand, expected)
 

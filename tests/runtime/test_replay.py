@@ -82,7 +82,7 @@ def test_a_replay_on_other_arrays_gives_the_bits_of_the_whole_path(make, whole_c
     assert host(result).strides == host(expected).strides
 
 
-@pytest.mark.parametrize("name", [name for name in CANDIDATES if name != "cuSPARSE"])
+@pytest.mark.parametrize("name", CANDIDATES)
 def test_every_format_is_replayed(whole_calls, name):
     with forcing(name):
         recorded((matrix := sg.CSRArray(S).tuned()).__matmul__, put(random_dense((COLUMNS, 32)), "cuda"))

@@ -96,6 +96,9 @@ class Padding(Launcher):
     def run(self, context: LaunchContext, operands: Operands) -> None:
         self._launcher.run(context, replace(operands, dense=padded(context, operands.dense, self.pitch, self._order)))
 
+    def compile_ahead(self, context: LaunchContext, operands: Operands) -> None:
+        self._launcher.compile_ahead(context, replace(operands, dense=with_pitch(operands.dense, self.pitch)))
+
     def describe(self) -> Iterator[str]:
         return self._launcher.describe()
 

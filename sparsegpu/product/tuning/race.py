@@ -1,6 +1,5 @@
 """Builds each format that could win, times it on scratch arrays, and keeps the fastest."""
 
-import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from sparsegpu.product.copies import Copies, with_copies
 from sparsegpu.product.kernels.direct import merge_path
 from sparsegpu.product.kernels.gather import grouped, plain, renumbered, short
 from sparsegpu.product.kernels.interface import Candidate, Format, Operands, Problem
-from sparsegpu.product.kernels.nvidia import cusparse, dense, spmm
+from sparsegpu.product.kernels.nvidia import dense
 from sparsegpu.product.kernels.resident import resident
 from sparsegpu.product.kernels.structured import structured
 from sparsegpu.product.kernels.windows import windows
@@ -23,10 +22,9 @@ from sparsegpu.runtime.driver import cupy
 from sparsegpu.runtime.dtypes import INT32
 from sparsegpu.runtime.jit.kernels import compile_ahead, unfinished_builds
 from sparsegpu.runtime.jit.waiting import progress, wait
-from sparsegpu.runtime.jit.waiting import start as start_in_thread
 from sparsegpu.runtime.nvidia import LibraryError
 
-FORMATS: list[Any] = [plain, short, merge_path, renumbered, grouped, windows, resident, structured, dense, cusparse]
+FORMATS: list[Any] = [plain, short, merge_path, renumbered, grouped, windows, resident, structured, dense]
 
 MARGIN, MARGIN_US = 0.99, 0.4  # a later candidate must win by both, so that noise does not displace a simpler one
 MOST_MEMORY = 2  # for a sparse format, over the bytes of CSR
@@ -62,8 +60,6 @@ def race(problem: Problem, values: Any) -> tuple[Race, Built]:
     entries: list[Entry] = []
     best = Built(plain.Plain(), plain.Plain().build(problem), None)
     with LaunchContext(problem.pattern.device) as context, progress("Tuning") as advance:
-        if cusparse.may_win(problem):  # loading it takes a second, in which the first kernels can be compiled
-            start_in_thread(functools.partial(spmm.can_repeat_its_bits, context.device))
         try:
             harness = _Harness(context, problem, values)
         except MemoryError:

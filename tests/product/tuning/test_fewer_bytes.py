@@ -30,9 +30,7 @@ def test_every_format_takes_equal_values_and_then_others(name):
         for matrix, expected in (equal, s), (equal.with_data(S.data), S), (equal.with_data(2 * s.data), 2 * s):
             assert_product(matrix @ put(b, "cuda"), expected, b)
             assert_product(put(x, "cuda") @ matrix, x, expected)
-        assert ("only one is read" in sg.explain(equal, b)) == (
-            not name.startswith(("structured", "dense", "cuSPARSE"))
-        )
+        assert ("only one is read" in sg.explain(equal, b)) == (not name.startswith(("structured", "dense")))
 
 
 @pytest.mark.parametrize("name", ["gather", "grouped by 3", "resident"])

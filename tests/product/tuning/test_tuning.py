@@ -8,11 +8,9 @@ import torch
 from support import assert_product, assert_same, host, matrix_on, put, random_dense, with_row_lengths
 
 import sparsegpu as sg
-from sparsegpu.product.kernels.nvidia import spmm
 from sparsegpu.product.kernels.resident import resident
 from sparsegpu.product.tuning import tuned
 from sparsegpu.runtime import nvidia
-from sparsegpu.runtime.devices import gpu
 from sparsegpu.structure.ordering import communities
 
 S = with_row_lengths([0, 900, 300, 20] * 300, 1000)  # large and dense enough for most formats to enter
@@ -104,7 +102,6 @@ def test_threads_share_one_race(cupy, races):
 def test_explain_lists_the_candidates_with_their_times_and_memory():
     text = sg.explain(sg.CSRArray(S).tuned(), B)
     assert all(words in text for words in ("won a race at width 32", " us ", " MB ", "gather", "resident"))
-    assert ("cuSPARSE" in text) == spmm.can_repeat_its_bits(gpu(0))
 
 
 @pytest.mark.gpu
@@ -129,27 +126,15 @@ def test_a_candidate_that_does_not_fit_is_skipped(cupy, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("name", "library", "routine", "error", "status"),
-    [("cuSPARSE", "cusparse", "sp_mm", "cuSPARSEError", 10), ("cuBLAS", "cublas", "gemm_ex_64", "cuBLASError", 15)],
-)
-def test_a_candidate_that_its_library_refuses_is_skipped(monkeypatch, name, library, routine, error, status):
+def test_a_candidate_that_its_library_refuses_is_skipped(monkeypatch):
     def refuse(*_):
-        raise getattr(getattr(nvidia, library), error)(status)
+        raise nvidia.cublas.cuBLASError(15)
 
-    monkeypatch.setattr(getattr(nvidia, library), routine, refuse)
-    monkeypatch.setattr(spmm, "can_repeat_its_bits", lambda device: True)
+    monkeypatch.setattr(nvidia.cublas, "gemm_ex_64", refuse)
     fast = sg.CSRArray(S).tuned()
     assert_product(fast @ B, S, B)
-    (line,) = (line for line in sg.explain(fast, B).splitlines() if name in line)
+    (line,) = (line for line in sg.explain(fast, B).splitlines() if "cuBLAS" in line)
     assert "skipped" in line and "NOT_SUPPORTED" in line
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("version", "enters"), [(12510, False), (12603, False), (12702, True), (12710, True)])
-def test_cusparse_is_raced_from_the_release_that_repeats_its_bits(monkeypatch, version, enters):
-    monkeypatch.setattr(nvidia.cusparse, "get_version", lambda handle: version)
-    assert ("cuSPARSE" in sg.explain(sg.CSRArray(S).tuned(), B)) == enters
 
 
 @pytest.mark.gpu

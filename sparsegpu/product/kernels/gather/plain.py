@@ -121,5 +121,6 @@ def distinct(problem: Problem, variants: list[Variant]) -> Iterator[Variant]:
 
 def candidates(problem: Problem) -> Iterator[Plain]:
     variants = [PLAIN, *(Variant(choice) for choice in lane_choices(problem)), Variant(listed=True)]
-    variants += [Variant(None, None, *scales) for scales in [(0.25, 1), (0.5, 1), (2, 1), (4, 2), (1, 0.5), (1, 0.25)]]
+    scales = (0.25, 1), (0.5, 1), (2, 1), (4, 2), (1, 0.5), (1, 0.25)
+    variants += [Variant(warp_scale=warp, block_scale=block) for warp, block in scales]
     return map(Plain, distinct(problem, variants))

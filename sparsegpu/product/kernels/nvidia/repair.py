@@ -12,7 +12,8 @@ def _gather(context: LaunchContext, operands: Operands, clue: str) -> Gather:
 
     With a clue its blocks are few and loop, so short runs cost no search, and even out the rows.
     """
-    variant = Variant(None, operands.pattern.lengths.needs_a_list, 1, 0.25 if clue else 1, reduction=REPAIR, clue=clue)
+    listed = operands.pattern.lengths.needs_a_list
+    variant = Variant(listed=listed, block_scale=0.25 if clue else 1, reduction=REPAIR, clue=clue)
     return Gather(context, operands.pattern, operands.values.dtype, *operands.matrices(), variant)
 
 

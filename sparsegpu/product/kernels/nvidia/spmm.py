@@ -16,7 +16,6 @@ from sparsegpu.product.kernels.nvidia.repair import repair
 from sparsegpu.runtime import dtypes, nvidia
 from sparsegpu.runtime.arrays import View
 from sparsegpu.runtime.context import LaunchContext
-from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.dtypes import INT32, INT64, DType, Scalar
 from sparsegpu.runtime.lifetimes import stream_key
 from sparsegpu.runtime.nvidia import cusparse, data_type, host_scalar
@@ -24,9 +23,7 @@ from sparsegpu.structure.pattern import Cache, Pattern
 
 _NEAR_OVERFLOW = (1 << 31) - (1 << 24)
 _MOST_COLUMNS = 65535 * 16  # past this, the grid overflows and results are silently zero
-# As cusparseGetVersion gives them, from NVIDIA's release notes.
-_REPEATS_ITS_BITS = 12702  # CUDA 13.1: ALG3 does
-_TAKES_ANY_WIDTH = 12703  # CUDA 13.1 Update 1
+_TAKES_ANY_WIDTH = 12703  # as cusparseGetVersion gives CUDA 13.1 Update 1, from NVIDIA's release notes
 
 _INDEX_TYPES = {INT32: 2, INT64: 3}  # cusparseIndexType_t
 _ROW_MAJOR = 2
@@ -41,11 +38,10 @@ class Structure:
     base: int = 0  # the number of the first column and entry
     operation: int = 0  # cusparseOperation_t
     prefers_alg3: bool = False
-    is_tuned: bool = False  # if so, every call has the types that were raced: cuSPARSE may refuse others
     pattern: Pattern | None = None  # of the same arrays, which ALG3 needs for its repair
 
     def suits_alg3(self, dtype: DType) -> bool:
-        """ALG3 alone is accurate in 16 bits, and can repeat its bits. It needs preprocessing, and no transpose."""
+        """ALG3 alone is accurate in 16 bits. It needs preprocessing, and no transpose."""
         return self.pattern is not None and (self.prefers_alg3 or dtypes.is_16_bit_float(dtype))
 
 
@@ -94,11 +90,6 @@ class _Descriptors:
             cusparse.sp_mm(*arguments, self._workspace.pointer)
 
 
-def can_repeat_its_bits(device: Device) -> bool:
-    with LaunchContext(device) as context, nvidia.handle(cusparse, device, context.stream) as handle:
-        return bool(cusparse.get_version(handle) >= _REPEATS_ITS_BITS)
-
-
 def multiply(
     context: LaunchContext,
     structure: Structure,
@@ -113,7 +104,7 @@ def multiply(
     dtype, width = dtypes.product_type(values.dtype, dense.dtype), out.size // out.shape[0]
     values, pads = ready(context, values, dtype), structure.suits_alg3(dtype)
     overlaps = out.may_overlap(dense) or out.may_overlap(values)
-    is_final = out.dtype == dtype and not beta and not structure.is_tuned
+    is_final = out.dtype == dtype and not beta
     out_type = dtype if is_final else dtypes.widened(dtype)  # so that it is rounded once
     with nvidia.handle(cusparse, context.device, context.stream) as handle:
         if width > _MOST_COLUMNS and cusparse.get_version(handle) < _TAKES_ANY_WIDTH:
