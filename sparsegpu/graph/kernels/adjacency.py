@@ -8,9 +8,9 @@ from torch import Tensor
 
 from sparsegpu.graph.structure import Layout
 from sparsegpu.runtime.arrays import Library, library_of
-from sparsegpu.runtime.context import LaunchContext
+from sparsegpu.runtime.context import LaunchContext, Step
 from sparsegpu.runtime.devices import Device
-from sparsegpu.runtime.jit.kernels import BLOCK, kernel_template, step_for
+from sparsegpu.runtime.jit.kernels import BLOCK, Launch, kernel_template
 from sparsegpu.runtime.lifetimes import Resource
 from sparsegpu.structure.transposition.column_sort import DIGITS, passes_and_bits, span_and_spans
 
@@ -33,6 +33,11 @@ _LEAST_CUT_SHIFT, _MOST_CUT_SHIFT, _CUTS = 5, 8, 1 << 15
 @functools.cache
 def pytorch() -> Library:
     return cast(Library, library_of(torch.empty(0, device="cpu")))
+
+
+@functools.cache
+def _step(device: Device, blocks: int) -> Step:
+    return Launch(BUILD_ADJACENCY(), (blocks, 1, 1)).as_step(device, _READING + _ORIGIN + _SORTING + _INDEX + _SIZES)
 
 
 class Adjacency(Resource):
@@ -85,8 +90,7 @@ class Adjacency(Resource):
         index = self._findings, self.starts, self._cut_rows
         sizes = readers, edges, rows, neighbours, self.cuts, self._cut_shift, span, spans, passes, bits
         context.zero(self._findings, 4 * _FINDINGS)
-        build = step_for(self.device, BUILD_ADJACENCY(), blocks + -blocks % _GRID_STEP, _FIELDS)
-        build(context.stream, reading + origin + sorting + index + sizes)
+        _step(self.device, blocks + -blocks % _GRID_STEP)(context.stream, reading + origin + sorting + index + sizes)
         if not self.is_captured:
             context.fills(self)
 
