@@ -4,6 +4,7 @@ python tests/fuzz.py COUNT [--first NUMBER]
 
 Each must give the matrix that an independent reader finds, or an error that names the file and the cause.
 A fault prints its number, with which `--first NUMBER 1` runs it alone. It needs Linux.
+What goes wrong inside HDF5 or Zarr's decoders is printed and counted apart, and is no fault.
 """
 
 import argparse
@@ -90,7 +91,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         for number, case, found, details in outcomes(range(options.first, options.first + options.count), scratch):
             counts[found] += 1
-            if options.verbose or found == FAULT or "HDF5" in found:
+            if options.verbose or found not in ("read", "refused", "too large"):
                 print(f"case {number}, {case}\n  {found}: {details}", flush=True)
             if counts.total() % 2000 == 0:
                 print(f"{counts.total()} cases, {counts[FAULT]} faults", flush=True)

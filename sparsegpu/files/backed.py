@@ -130,6 +130,8 @@ def sparse_rows(group: Any, name: str, shape: Any, transposed: bool) -> Backed:
     stored = extents[::-1] if transposed else extents
     if nnz != count:
         raise ValueError(f"data has {nnz} elements, but indices has {count}")
+    if nnz and not stored[1]:  # an empty product would never look at the indices
+        raise ValueError(f"data has {nnz} elements, but the shape {extents} has room for none")
     if offsets != stored[0] + 1:
         raise ValueError(f"indptr has {offsets} elements, but the shape {extents} needs {stored[0] + 1}")
     check_indptr(indptr := checked_integers(np.asarray(_slab(group["indptr"], name)), "indptr"), nnz)

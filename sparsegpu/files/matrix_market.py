@@ -101,6 +101,8 @@ def _assembled(parts: list[tuple[Any, ...]], header: Header) -> Any:
     """A SciPy or NumPy matrix. It empties `parts`."""
     *places, values = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     parts.clear()
+    if not len(values):  # NumPy limits the extents even of an empty array
+        return scipy.sparse.coo_array(header.shape, dtype=values.dtype)
     if header.layout == "array" and header.symmetry == "general":
         return values.reshape(header.shape, order="F")
     if header.layout == "array":  # the lower triangle, column by column

@@ -51,6 +51,7 @@ def _parsed(archive: zipfile.ZipFile, file: Any) -> Parsed:
     values = _in_background(reopened(file), members["data"])
     extents, *structure = (checked_integers(_array(archive, members[key]), key) for key in ("shape", *keys))
     shape, data = checked_shape(extents.tolist()), values.result()
+    dtypes.supported(data.dtype.name, "data")
     if _TYPE_KEY in members:
         data = restored(data, word_in(_array(archive, members[_TYPE_KEY])))
     if keys == ("coords",):
@@ -96,7 +97,6 @@ def _in_background(file: Any, name: str) -> Future[Any]:
 
 def _by_scipy(form: str, data: Any, structure: list[Any], shape: tuple[int, int]) -> Any:
     """A CSRArray validates the other forms, but sees these only after SciPy's arithmetic has wrapped them."""
-    dtypes.supported(data.dtype.name, "data")
     if form == "dia" and not data.ndim:  # SciPy would take it for an extent
         raise ValueError("data must hold diagonals, but is one number")
     if form == "bsr":

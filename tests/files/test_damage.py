@@ -36,6 +36,17 @@ def test_a_whole_number_with_an_endless_exponent_is_given_its_line(tmp_path, lin
     assert_refused(path, "Line [23]: ")
 
 
+def test_an_array_with_no_rows_may_have_any_count_of_columns(tmp_path):
+    (path := tmp_path / "a.mtx").write_text(f"%%MatrixMarket matrix array integer general\n0 {2**62}\n")
+    assert ((matrix := sg.load(path, device="cpu")).shape, matrix.dtype) == ((0, 2**62), "int64")
+
+
+def test_entries_in_a_matrix_with_no_columns_are_refused_before_any_pass(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5ad", "w") as file:
+        put_matrix(file, "X", COUNTS).attrs["shape"] = 2, 0
+    assert_refused(path, r"data has 3 elements, but the shape \(2, 0\) has room for none", sg.StreamedCSR)
+
+
 def test_a_count_of_columns_beyond_64_bits_is_named(tmp_path):
     (path := tmp_path / "a.mtx").write_text(f"%%MatrixMarket matrix coordinate real general\n1 {2**63} 0\n")
     assert_refused(path, "shape must be two extents from 0 to")
@@ -60,6 +71,7 @@ def test_an_archives_member_must_hold_what_its_header_claims(tmp_path, old, new)
         ({"format": "coo", "coords": [[0]] * 3}, r"coords must have 2 rows, but its shape is \(3, 1\)"),
         ({"format": "dia", "data": [[b"a"]], "offsets": [0]}, "data has the type"),
         ({"format": "dia", "data": 1, "offsets": 1}, "data must hold diagonals"),
+        ({"format": "csr", "data": [b"a"], "sparsegpu_dtype": "float16"}, "data has the type"),
         ({"data": 1.0}, "data must be a stack of blocks"),
         ({"data": np.ones((1, 0, 1))}, "data must be a stack of blocks"),
         ({"indptr": [[0, 1]]}, r"indptr a vector, but their shapes are \(1, 1, 1\) and \(1, 2\)"),

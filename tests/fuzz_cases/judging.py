@@ -102,6 +102,8 @@ def _of_error(case, error):
     cause = error.__cause__ or error
     code = _last_step(cause).tb_frame.f_code
     details = f"{type(cause).__name__}: {error!s:.300} ({code.co_filename.rpartition('/')[2]}, {code.co_name})"
+    if isinstance(cause, MemoryError) and "numcodecs" in code.co_filename:  # for the size in a chunk's own header
+        return "allocation in Zarr's decoder", details
     if isinstance(cause, MemoryError | OutOfTime):
         expected = _reference(case)
         is_large = isinstance(expected, Matrix) and expected.shape[0] > LARGE or isinstance(expected, TooLarge)
