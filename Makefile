@@ -5,8 +5,10 @@ GPU := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *12\..
 TEST_GPU := $(filter cuda13,$(GPU))
 BIN := .venv/bin
 comma := ,
+# In the default mode, a script beside the clone would import the clone's folder as the package.
+INSTALL := $(BIN)/pip install -q --config-settings editable_mode=compat -e
 
-.PHONY: demo test coverage lint stress sanitize
+.PHONY: demo test coverage lint stress fuzz sanitize
 
 demo: .venv/demo$(GPU).ready
 	$(BIN)/python benchmarks/demo.py $(if $(MATRIX),"$(MATRIX)")
@@ -24,7 +26,10 @@ lint: .venv/test$(TEST_GPU).ready
 	$(BIN)/lint-imports --no-cache
 
 stress: .venv/test$(TEST_GPU).ready
-	$(BIN)/python tests/stress.py 20000
+	$(BIN)/python tests/stress.py 100000
+
+fuzz: .venv/test$(TEST_GPU).ready
+	$(BIN)/python tests/fuzz.py 20000
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 sanitize: .venv/test$(TEST_GPU).ready
@@ -34,9 +39,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/demo$(GPU).ready: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install -q -e ".$(if $(GPU),[$(GPU)])"
+	$(INSTALL) ".$(if $(GPU),[$(GPU)])"
 	@touch $@
 
 .venv/test$(TEST_GPU).ready: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install -q -e ".[test$(if $(TEST_GPU),$(comma)$(TEST_GPU))]"
+	$(INSTALL) ".[test$(if $(TEST_GPU),$(comma)$(TEST_GPU))]"
 	@touch $@

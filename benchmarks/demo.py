@@ -45,7 +45,7 @@ def main():
             sys.exit(str(error))
     else:
         A = sparsegpu.CSRArray(scipy.sparse.random_array((60_000, 40_000), density=5e-4, dtype="float32", rng=rng))
-    S, xp, card, wait = A.get(), np, "SciPy on the CPU", lambda: None
+    S, xp, card, wait = A.get(), np, "the CPU, which is for running anywhere and not for speed", lambda: None
     if A.device != "cpu":
         xp = importlib.import_module("cupy")
         gpu = xp.cuda.Device(int(A.device.removeprefix("cuda:")))

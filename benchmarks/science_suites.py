@@ -173,6 +173,20 @@ def _cell_types(cells: int, genes: int, draws: int, types: int) -> torch.Tensor:
     return _with_values(a, 1 + torch.poisson(level[kind, a.col_indices()]))
 
 
+def _peak_megabytes(run: Callable[[], object]) -> float:
+    """The most of CuPy's pool that it holds at once."""
+    pool, held = cupy.cuda.MemoryPool(), [0]
+
+    def allocate(size: int) -> Any:
+        memory = pool.malloc(size)
+        held.append(pool.used_bytes())
+        return memory
+
+    with cupy.cuda.using_allocator(allocate):
+        run()
+    return max(held) / 1e6
+
+
 def cells() -> Cases:
     """A whole single-cell analysis. The steps' own times are shown as `who.step`."""
 
@@ -182,6 +196,7 @@ def cells() -> Cases:
             runs = [_analysis(wrap(a), wrap(groups), who == "plain") for _ in range(4)]
             steps, results[who] = min(runs, key=lambda run: sum(run[0].values()))
             times |= {who: sum(steps.values())} | {f"{who}.{step}": us for step, us in steps.items()}
+            times[f"{who}_MB"] = _peak_megabytes(partial(_analysis, wrap(a), wrap(groups), who == "plain"))
         for got, want in zip(results["plain"], results["cupy"], strict=True):
             agree(got, want, 5e-3)
 

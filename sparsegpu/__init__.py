@@ -1,5 +1,8 @@
 """Sparse x dense and dense x sparse products on NVIDIA GPUs, and the dense tensor work around them."""
 
+import importlib
+from types import ModuleType
+
 from sparsegpu.dense.transpose import transpose
 from sparsegpu.files.loading import load
 from sparsegpu.files.saving import save
@@ -44,4 +47,13 @@ __all__ = [
     "triu",
     "vstack",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+
+_MODULES = "cusparse", "cutensor", "dask", "graph", "jax", "linalg", "pyg", "torch"
+
+
+def __getattr__(name: str) -> ModuleType:
+    """A public module is imported at its first use, since most need a library that is optional."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -11,7 +11,6 @@ import numpy as np
 import scipy.sparse
 
 import sparsegpu as sg
-from sparsegpu.linalg import svds
 
 ROOT = Path(__file__).parents[1]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -101,7 +100,7 @@ def assert_holds(matrix, dense):
 
 
 def assert_svds(dense, k, device, center=False, matrix=None):
-    u, s, vt = found = svds(matrix or sg.CSRArray(dense, device=device), k, center=center, seed=0)
+    u, s, vt = found = sg.linalg.svds(matrix or sg.CSRArray(dense, device=device), k, center=center, seed=0)
     assert all(type(array) is type(put(np.ones(1), device)) for array in found)
     dense = precise(dense.toarray() if scipy.sparse.issparse(dense) else dense)
     norm, tolerance = np.linalg.norm(dense, 2), 1e-4 if s.dtype == "float32" else 1e-9
@@ -113,6 +112,21 @@ def assert_svds(dense, k, device, center=False, matrix=None):
     for vectors in u, vt.T:
         np.testing.assert_allclose(vectors.conj().T @ vectors, np.eye(k), atol=tolerance / 10)
     return s
+
+
+def assert_eigsh(dense, k, device, which="LM", tol=0, matrix=None):
+    values, vectors = map(
+        host, sg.linalg.eigsh(matrix or sg.CSRArray(dense, device=device), k, which=which, tol=tol, seed=0)
+    )
+    assert (values.dtype, vectors.dtype, vectors.shape) == (dense.real.dtype, dense.dtype, (len(dense), k))
+    floor, scale = 3e-7 if values.dtype == "float32" else 2e-12, abs(dense).max() or 1
+    dense, values, vectors = precise(dense) / scale, precise(values) / scale, precise(vectors)
+    spectrum, reach = np.linalg.eigvalsh(dense), {"LM": abs, "LA": np.positive, "SA": np.negative}[which]
+    floor *= max(abs(spectrum).max(), 1)
+    assert (np.diff(values) >= 0).all()
+    np.testing.assert_allclose(np.sort(reach(values)), np.sort(reach(spectrum))[-k:], tol, floor)
+    assert (np.linalg.norm(dense @ vectors - vectors * values, axis=0) <= tol * abs(values) + floor).all()
+    np.testing.assert_allclose(vectors.conj().T @ vectors, np.eye(k), atol=floor)
 
 
 def skip_if_emulated(what, device="cuda"):

@@ -1,5 +1,6 @@
 """The notebooks, the manual's examples and the demo all run."""
 
+import importlib.util
 import json
 import re
 
@@ -48,6 +49,8 @@ def test_the_readme_example_runs(device):
 )
 def test_the_examples_on_a_page_run(device, page):
     examples = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    if "import anndata" in examples[0] and not importlib.util.find_spec("anndata"):
+        pytest.skip("needs anndata")
     # Now and then a timer of Dask's own expires as its client closes, which asyncio logs.
     is_kept = "lambda record: not (record.exc_info and record.exc_info[0] is TimeoutError)"
     quiet = f"import logging; logging.getLogger('asyncio').addFilter({is_kept})\n"

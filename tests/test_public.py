@@ -2,8 +2,9 @@
 
 import importlib
 import inspect
+import re
 
-from support import ROOT
+from support import ROOT, run_script
 
 MODULES = ["", ".cusparse", ".cutensor", ".dask", ".graph", ".jax", ".linalg", ".pyg", ".torch"]
 OPERATORS = ["getitem", "matmul", "rmatmul", "mul", "rmul", "truediv", "neg", "add", "radd", "sub", "rsub"]
@@ -37,3 +38,15 @@ def described():
 
 def test_the_public_names_and_their_signatures():
     assert described().splitlines() == (ROOT / "tests" / "public.txt").read_text("utf-8").splitlines()
+
+
+def test_a_module_is_imported_at_its_first_use():
+    code = "import sys, sparsegpu as sg; print('torch' in sys.modules, sg.torch.spmm.__name__, hasattr(sg, 'x'))"
+    assert run_script(code) == "False spmm False\n"
+
+
+def test_the_reference_has_every_public_name():
+    page = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", re.sub(r"(?s)```.*?```", "", page)))))
+    names = {re.match(r"[\w.]+", line)[0].rpartition(".")[2] for line in described().splitlines()}
+    assert {name for name in names - quoted if not name.startswith("__")} == {"extra_repr", "forward"}  # a module's own

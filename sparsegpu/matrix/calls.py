@@ -8,6 +8,7 @@ from sparsegpu.dense import call
 from sparsegpu.matrix.build import with_shared_values
 from sparsegpu.matrix.csr import CSRArray, checked_matrix, checked_order, is_matrix, on_one_device, wrap
 from sparsegpu.matrix.methods import products
+from sparsegpu.matrix.protocol import Matrix
 from sparsegpu.product.aggregation import check_reduce
 from sparsegpu.product.explanation import describe
 from sparsegpu.product.kernels.sampled import check_factors, sample
@@ -78,6 +79,8 @@ def csrmm2(
     algorithm: str = "auto",
 ) -> Any:
     """Compute `C = alpha * op(A) @ op(B) + beta * C` for a sparse A, and return `C_gpu`."""
+    if isinstance(B_gpu, CSRArray) and not is_matrix(A_gpu):
+        raise TypeError(f"A_gpu must be a CSRArray, not {type(A_gpu).__name__}; csrmmB takes a sparse B_gpu")
     return _into(C_gpu, A_gpu, transA, B_gpu, transB, "AB", alpha, beta, algorithm)
 
 
@@ -93,8 +96,8 @@ def csrmmB(
     algorithm: str = "auto",
 ) -> Any:
     """Compute `C = alpha * op(A) @ op(B) + beta * C` for a sparse B, and return `C_gpu`."""
-    if isinstance(A_gpu, CSRArray):  # the operands are in csrmm2's order
-        as_view(A_gpu, "A_gpu")
+    if isinstance(A_gpu, CSRArray):
+        raise TypeError("A_gpu must be a dense array, not a CSRArray; csrmm2 takes a sparse A_gpu")
     return _into(C_gpu, B_gpu, transB, A_gpu, transA, "BA", alpha, beta, algorithm)
 
 
@@ -111,7 +114,7 @@ def _into(out: Any, sparse: Any, trans: Any, dense: Any, dense_trans: Any, lette
         view, name = (view.T, f"op({name})") if is_turned else (view, name)
         product = product_of((storage, transposed), view, own == "B", f"op({own}_gpu)", name)
         if out is None:
-            raise TypeError("C_gpu must be a dense array, not None")
+            raise TypeError("C_gpu must be a dense array, not None; matmul makes a new one")
         return product.compute(recorder, out, "C_gpu", alpha, beta, algorithm=algorithm)
 
     return replayed(storage.replays, (letters, transposed, is_turned, *settings), (dense,), out, compute)
@@ -149,8 +152,13 @@ def _sides(a: Any, b: Any) -> tuple[CSRArray, Any]:
     if isinstance(a, CSRArray) == isinstance(b, CSRArray):
         raise TypeError(
             f"exactly one of a and b must be a CSRArray, but a is {type(a).__name__} and b is {type(b).__name__}"
+            + "; a streamed or distributed matrix takes @" * any(map(_is_in_blocks, (a, b)))
         )
     return (a, b) if isinstance(a, CSRArray) else (b, a)
+
+
+def _is_in_blocks(operand: Any) -> bool:
+    return isinstance(operand, Matrix) and not isinstance(operand, CSRArray)
 
 
 def _either_side(a: Any, b: Any) -> Product:
@@ -160,7 +168,7 @@ def _either_side(a: Any, b: Any) -> Product:
 
 def _flag(value: Any, letter: str) -> bool:
     if not isinstance(value, _FLAG_TYPES):
-        raise TypeError(f"trans{letter} must be True or False, not {value!r}")
+        raise TypeError(f"trans{letter} must be True or False, not {value!r}; alpha and beta come after transB")
     if value not in (0, 1):
-        raise ValueError(f"trans{letter} must be True or False (or 1 or 0), not {value!r}")
+        raise ValueError(f"trans{letter} must be True or False (or 1 or 0), not {value!r}; conj() conjugates")
     return bool(value)

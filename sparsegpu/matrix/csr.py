@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import scipy
 
 from sparsegpu.dense.elementwise.copy import copy as copy_view
@@ -28,7 +29,7 @@ from sparsegpu.matrix.mixins.housekeeping import Housekeeping
 from sparsegpu.matrix.mixins.protocols import Protocols
 from sparsegpu.matrix.mixins.reductions import Reductions
 from sparsegpu.matrix.protocol import Matrix
-from sparsegpu.matrix.sources import Source, check_same_shape, is_sparse, listed_exactly, read_source, readable
+from sparsegpu.matrix.sources import Source, check_same_shape, is_sparse, listed_exactly, read_source
 from sparsegpu.product.first import first_product
 from sparsegpu.product.product import product_of
 from sparsegpu.product.tuning.tuned import TunedStorage
@@ -64,6 +65,8 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
     def __init__(
         self, source: Any, shape: Any = None, dtype: Any = None, *, device: Any = None, copy: bool = True
     ) -> None:
+        if getattr(dtype, "ndim", 0) == 1 and not isinstance(dtype, np.dtype):
+            raise TypeError("dtype is an array; data, indices and indptr go in one tuple: (data, indices, indptr)")
         if isinstance(source, CSRArray):
             check_same_shape(shape, source.shape)
             pattern = source._pattern()
@@ -325,7 +328,7 @@ class CSRArray(Elementwise, Reductions, Housekeeping, Protocols, Matrix):
 
     def _operand(self, other: Any) -> Any:
         if not is_matrix(other):
-            return readable(other)
+            return other
         return on_one_device([other], OTHER, self._storage.device)[0]
 
     def _wrapped(self, result: Any) -> Any:

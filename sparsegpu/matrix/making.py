@@ -13,7 +13,7 @@ from sparsegpu.algebra.stacking import BlockRow, assembled, banded, kronecker
 from sparsegpu.matrix.csr import CSRArray, on_one_device, wrap
 from sparsegpu.matrix.methods.operands import Sparse, number_in
 from sparsegpu.matrix.mixins.housekeeping import check_format
-from sparsegpu.matrix.sources import checked_shape, integer, is_sparse, readable
+from sparsegpu.matrix.sources import checked_shape, integer, is_sparse
 from sparsegpu.product.product import check_device
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View, as_view
@@ -108,7 +108,7 @@ def _matrices(given: Iterable[Any], name: str) -> list[Sparse]:
     def in_two_dimensions(item: Any) -> Any:
         if isinstance(item, CSRArray):
             return item
-        if isinstance(item := readable(item), numbers.Number | list | tuple):
+        if isinstance(item, numbers.Number | list | tuple):
             return np.array(item, ndmin=2)
         is_flat = getattr(item, "ndim", 2) < 2
         if not is_flat and not is_sparse(item):

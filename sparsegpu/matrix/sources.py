@@ -1,6 +1,7 @@
 """Reads whatever a matrix may be built from as three arrays, without copying where it can."""
 
 import operator
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +35,7 @@ def read_source(source: Any, shape: Any, dtype: DType | None = None) -> Source:
         return _compressed("csr", np.zeros(0), np.zeros(0, int), np.zeros(extents[0] + 1, np.int32), extents)
     if isinstance(source, tuple):
         return _from_tuple(source and (listed_exactly(source[0], dtype), *source[1:]), wanted)
-    library = library_of(source := readable(source))
+    library = library_of(source)
     if is_sparse(source):
         found = _from_sparse(_matrix_shape(source.shape), (library or NUMPY).sparse_parts(source))
     elif library is not None:
@@ -42,17 +43,30 @@ def read_source(source: Any, shape: Any, dtype: DType | None = None) -> Source:
     else:
         raise TypeError(
             "source must be a sparse matrix, a dense 2-D array, a shape, (data, indices, indptr) or "
-            f"(data, (row, col)), not {type(source).__name__}"
+            f"(data, (row, col)), not {type(source).__name__}{_advice(source)}"
         )
     check_same_shape(wanted, found.shape)
     return found
 
 
-def readable(array: Any) -> Any:
-    """A pandas DataFrame or extension array as NumPy's. Anything else is left as it is."""
-    pandas = sys.modules.get("pandas")
-    is_pandas = pandas and isinstance(array, pandas.DataFrame | pandas.api.extensions.ExtensionArray)
-    return np.asarray(array) if is_pandas else array
+def _advice(source: Any) -> str:
+    if isinstance(source, str | os.PathLike):
+        return "; sparsegpu.load reads a file"
+    if type(source).__module__.startswith(("anndata.", "h5py.", "zarr.")):
+        return "; of an AnnData, give its X, and if that is backed, give it to sparsegpu.StreamedCSR"
+    return ""
+
+
+def index_view(array: Any, name: str) -> View:
+    try:
+        return as_view(array, name)
+    except TypeError:
+        if library_of(array) is not NUMPY or (dtype := np.asarray(array).dtype).kind not in "OSTU":
+            raise
+    raise TypeError(
+        f"{name} has the type {dtype}, but must hold positions or booleans, not labels or missing values; "
+        "pandas has isin, get_indexer and cat.codes for that"
+    )
 
 
 def is_sparse(source: Any) -> bool:
@@ -113,7 +127,7 @@ def _matrix_shape(shape: Any) -> tuple[int, int]:
 
 
 def _vector(array: Any, name: str, is_index: bool = False) -> View:
-    view = as_view(array, name)
+    view = index_view(array, name) if is_index else as_view(array, name)
     if len(view.shape) != 1:
         raise ValueError(f"{name} must have 1 dimension, but its shape is {view.shape}")
     if is_index and view.dtype.kind not in "iu" and view.size:

@@ -63,6 +63,8 @@ def _is_one_of(aggregation: Any, reductions: tuple[str, ...]) -> bool:
 
 
 def uncovered_input(source: Tensor, target: Tensor | None, edge_index: Tensor) -> str | None:
+    if not isinstance(edge_index, Tensor) and type(edge_index).__name__ != "SparseTensor":
+        return f"an edge_index of the type {type(edge_index).__name__}"
     if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided:
         return "a sparse adjacency matrix in place of edge_index"
     if not _is_matrix(source) or not (target is None or target is source or _is_matrix(target)):

@@ -106,6 +106,8 @@ class GATv2Conv(Layer, nn.GATv2Conv):  # type: ignore[misc]
 def _uncovered_option(layer: Any, edge_attr: Tensor | None, return_attention_weights: bool | None) -> str | None:
     if return_attention_weights:
         return "return_attention_weights"
+    if edge_attr is not None and not edge_attr.is_floating_point():
+        return f"edge_attr of {edge_attr.dtype}"
     return uncovered_fill(layer.fill_value) if edge_attr is not None and layer.add_self_loops else None
 
 

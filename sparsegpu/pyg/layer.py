@@ -41,6 +41,8 @@ class Layer(MessagePassing):  # type: ignore[misc]
 
         `reason` names an option that the layer itself has found to be uncovered.
         """
+        if size is not None and isinstance(size, Tensor) and size.shape != (2,):
+            raise TypeError(f"size must be a pair of counts, not a tensor; {type(self).__name__} takes no edge_weight")
         reason = uncovered_setting(self, self._reductions) or uncovered_input(source, target, edge_index) or reason
         if reason is None:
             is_sized = isinstance(edge_index, EdgeIndex)

@@ -42,7 +42,7 @@ def gain_of_mapping_first(module: Any, x: Tensor) -> int:
     A sum of features that need no gradient has no backward pass, so a first layer may gain by summing the wider side.
     """
     columns: int = module.out_channels
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or torch._C._get_tracing_state():  # a trace is checked with gradients off
         return x.shape[1] - columns
     return 2 * (x.shape[1] - columns) if x.requires_grad else x.shape[1] - 2 * columns
 

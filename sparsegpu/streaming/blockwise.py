@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -24,6 +24,8 @@ Part = tuple[Any, ...]  # what is known of some consecutive blocks: arrays, whic
 Measure = Callable[[CSRArray], Part]
 Merge = Callable[[Part, Part], Part]  # of earlier blocks and the next ones; it may write to the first
 Place = Callable[[slice, slice, Any], None]  # given the rows of two blocks, and the product of those
+
+_ONLY_IN_MEMORY = "only a CSRArray has it, so work on bands of the source's rows, each as a CSRArray"
 
 
 class Blockwise(Matrix):
@@ -62,6 +64,11 @@ class Blockwise(Matrix):
             gram = device.xp.ndarray((self.shape[1],) * 2, self.dtype)
             self._each_pair(functools.partial(_place, gram))
             return gram
+
+    def __getattr__(self, name: str) -> NoReturn:
+        kind = type(self).__name__
+        advice = f"; {_ONLY_IN_MEMORY}" if not name.startswith("_") and hasattr(CSRArray, name) else ""
+        raise AttributeError(f"{kind!r} object has no attribute {name!r}{advice}")
 
     def _moments(self) -> tuple[Any, Any] | None:
         if self._blocks_are_columns:

@@ -100,7 +100,7 @@ class DenseRows(HostRows):
         return [self.data[band.rows].sendable()]
 
     def arrays(self, parts: Sequence[Any], band: Band) -> tuple[Any, Any, Any]:
-        data, indices, indptr = compressed(parts[0])
+        data, indices, indptr = compressed(parts[0].astype(self.dtype, copy=False))
         return data, indices.astype(self.sent_index), indptr
 
 

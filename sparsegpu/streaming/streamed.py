@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
+
 from sparsegpu.dense import call, engine
 from sparsegpu.dense.elementwise.copy import copy, packed
 from sparsegpu.dense.tiles import Term
@@ -79,7 +81,7 @@ class StreamedCSR(Blockwise):
 
     `source` is whatever `CSRArray` takes, on the host. CSR and CSC arrays are used where they are, and other forms are
     converted in memory. It may also be a backed AnnData matrix, or the path of an `.h5ad` or `.zarr` with a `key` as
-    in `load`. Those are read a block at a time, in each pass.
+    in `load`. Those are read a block at a time, in each pass. With a `dtype`, each block is cast as it is read.
 
     A pass takes at most four times `block_bytes` of GPU memory for the blocks. The dense arrays and workspace whose
     length is the count of columns come on top.
@@ -97,10 +99,13 @@ class StreamedCSR(Blockwise):
         shape: Any = None,
         device: Any = None,
         key: str | None = None,
+        dtype: Any = None,
     ) -> None:
         block_bytes = BLOCK_BYTES if block_bytes is None else positive(block_bytes, "block_bytes")
         target = resolve(device)
-        self._storage = _Stream(*_opened(source, shape, key), block_bytes, target)
+        rows, transposed = _opened(source, shape, key)
+        rows = rows if dtype is None else _cast(rows, dtypes.supported(dtype, "dtype"))
+        self._storage = _Stream(rows, transposed, block_bytes, target)
 
     @property
     def device(self) -> str:
@@ -173,6 +178,12 @@ def _opened(source: Any, shape: Any, key: Any) -> tuple[HostRows, bool]:
     file = annotated.backed_of(source, key)
     check_same_shape(shape, file.shape[::-1] if file.transposed else file.shape)
     return rows_in(file), file.transposed
+
+
+def _cast(rows: HostRows, dtype: DType) -> HostRows:
+    if not (np.can_cast(rows.dtype, dtype) if dtypes.is_exact(dtype) else dtypes.same_kind(rows.dtype, dtype)):
+        raise TypeError(f"dtype is {dtype}, which can't hold the source's {rows.dtype}")
+    return rows if dtype == rows.dtype else dataclasses.replace(rows, dtype=dtype, locks=(None, rows.locks[1]))
 
 
 def _read(source: Any, shape: Any) -> tuple[HostRows, bool]:

@@ -44,7 +44,7 @@ def check_indptr(indptr: Any, nnz: int) -> None:
     if not len(indptr):
         raise ValueError("indptr must start at 0, but is empty")
     if indptr[0] != 0:
-        raise ValueError(f"indptr must start at 0, not {indptr[0]}")
+        raise ValueError(f"indptr must start at 0, not {indptr[0]}; if they count from 1, subtract 1 from indices too")
     if len(drops := np.flatnonzero(indptr[1:] < indptr[:-1])):
         at = drops[0]
         raise ValueError(f"indptr must not fall, but goes from {indptr[at]} to {indptr[at + 1]} at {at + 1}")

@@ -156,7 +156,10 @@ class _Operator:
 
     def _backward(self, ctx: Any, *gradients: Tensor | None) -> Any:
         if not self.gradient:
-            raise RuntimeError(f"{self.name} has no autograd formula, so a backward pass can't go through it")
+            raise RuntimeError(
+                f"{self.name} has no autograd formula, so there is no second derivative through it; "
+                "a PyG layer with attention or an extreme has one only if it is not accelerated"
+            )
         return self.gradient[1](ctx, list(gradients)) if self._gives_list else self.gradient[1](ctx, *gradients)
 
     def _forward_finished(self, ctx: Any, *inputs: Any) -> Any:

@@ -64,6 +64,7 @@ def test_warming_takes_a_key(capsys, monkeypatch):
         ("convert counts/matrix.mtx.gz --key X -o c.npz", "it holds one matrix, so key must be left out"),
         ("convert a.h5ad -o c.csv", "must end in .npz, .mtx or .mtx.gz"),
         ("convert a.h5ad --dtype text -o c.npz", "--dtype has the type"),
+        ("convert a.h5ad --dtype int8 -o c.npz", "--dtype is int8, which can't hold every value of a.h5ad"),
         ("convert counts -o counts/matrix.mtx.gz", "it is in the input counts"),
         ("multiply a.h5ad b.npy --key X --key X -o c.npy", "--key is given 2 times"),
         ("multiply a.h5ad counts -o c.npz", "counts has 6 rows, but a.h5ad has 8 columns"),

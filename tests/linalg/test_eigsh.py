@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from support import assert_same, host, precise, random_sparse, skip_if_emulated
+from support import assert_eigsh, assert_same, host, random_sparse, skip_if_emulated
 
 import sparsegpu as sg
 from sparsegpu.linalg import eigsh
@@ -13,19 +13,6 @@ from sparsegpu.linalg.spectra import subspace
 def hermitian(side, dtype="float64"):
     part = random_sparse(side, side, dtype, 0.02)
     return part + part.conj().T
-
-
-def assert_eigsh(dense, k, device, which="LM", tol=0, matrix=None):
-    values, vectors = map(host, eigsh(matrix or sg.CSRArray(dense, device=device), k, which=which, tol=tol, seed=0))
-    assert (values.dtype, vectors.dtype, vectors.shape) == (dense.real.dtype, dense.dtype, (len(dense), k))
-    floor, scale = 3e-7 if values.dtype == "float32" else 2e-12, abs(dense).max() or 1
-    dense, values, vectors = precise(dense) / scale, precise(values) / scale, precise(vectors)
-    spectrum, reach = np.linalg.eigvalsh(dense), {"LM": abs, "LA": np.positive, "SA": np.negative}[which]
-    floor *= max(abs(spectrum).max(), 1)
-    assert (np.diff(values) >= 0).all()
-    np.testing.assert_allclose(np.sort(reach(values)), np.sort(reach(spectrum))[-k:], tol, floor)
-    assert (np.linalg.norm(dense @ vectors - vectors * values, axis=0) <= tol * abs(values) + floor).all()
-    np.testing.assert_allclose(vectors.conj().T @ vectors, np.eye(k), atol=floor)
 
 
 @pytest.mark.parametrize("which", ["LM", "LA", "SA"])

@@ -110,3 +110,22 @@ def test_a_warning_that_is_raised_leaves_the_model_as_it_was():
     with all_accelerated(), pytest.raises(UserWarning, match="SGConv"):
         accelerate(model)
     assert type(model.layers[0]) is nn.GCNConv
+
+
+@pytest.mark.parametrize("name", ["gat", "gatv2"])
+def test_edge_attributes_that_are_integers(device, name):
+    original, kinds = layer(name, device, dtype=torch.float32, edge_dim=3), torch.ones(EDGES, 3, device=device).long()
+    x = learned(device, NODES, WIDTH, dtype=torch.float32)
+    assert_falls_back(original, "edge_attr of torch.int64", x, edges(device), kinds)
+
+
+def test_weights_in_the_place_of_size_are_named(device):
+    with pytest.raises(TypeError, match="size must be a pair of counts.*SAGEConv takes no edge_weight"):
+        accelerate(layer("sage", device))(learned(device, NODES, WIDTH), edges(device), learned(device, EDGES))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
+def test_a_trace_passes_its_check_with_gradients_off(device):
+    original, inputs = layer("gcn", device), (learned(device, NODES, WIDTH).detach(), edges(device))
+    assert_close(torch.jit.trace(accelerate(copy.deepcopy(original)), inputs)(*inputs), original(*inputs))

@@ -206,3 +206,10 @@ def test_cupys_sparse_arrays(form):
 def test_cupy_gets_64_bit_indices_where_32_would_not_do():
     wide = sg.CSRArray(([1.0, 2.0], [5, 2**40 - 1], [0, 2]), (1, 2**40)).to_cupy()
     assert (wide.shape, wide.indices.tolist(), wide.data.tolist()) == ((1, 2**40), [5, 2**40 - 1], [1, 2])
+
+
+def test_a_pandas_frame_is_an_operand_of_every_product(device):
+    members = pytest.importorskip("pandas").get_dummies([*"uvuvv"], dtype="boolean")
+    matrix, dense = matrix_on(device, 5, 3)
+    for sums in matrix.T @ members, sg.matmul(members.T, matrix).T, sg.StreamedCSR(dense, device=device).T @ members:
+        assert_product(sums, dense.T, members.to_numpy(bool))

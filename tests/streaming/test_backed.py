@@ -153,3 +153,23 @@ def test_bad_arguments_are_named(tmp_path):
     ]:
         with pytest.raises(ValueError, match=words):
             sg.StreamedCSR(source, device="cpu", **options)
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "dense", "in memory"])
+def test_counts_that_would_wrap_can_be_read_as_floats(device, form, tmp_path):
+    counts = random_sparse(300, 7, "uint16")
+    source = counts if form == "in memory" else write_h5ad(tmp_path / "a.h5ad", counts, form)
+    matrix = sg.StreamedCSR(source, 20_000, device=device, dtype="float64")
+    assert matrix.dtype == "float64"
+    assert_all_products(matrix, counts.astype(float), device)
+    assert_statistics(matrix, counts.astype(float), device)
+    with pytest.raises(TypeError, match="dtype is uint8, which can't hold the source's uint16"):
+        sg.StreamedCSR(source, device=device, dtype="uint8")
+
+
+def test_what_only_a_matrix_in_memory_has_is_refused_with_advice():
+    matrix = sg.StreamedCSR(np.eye(3), device="cpu")
+    with pytest.raises(AttributeError, match="'log1p'; only a CSRArray has it"):
+        matrix.log1p()
+    with pytest.raises(TypeError, match="a streamed or distributed matrix takes @"):
+        sg.matmul(np.eye(3), matrix)

@@ -15,7 +15,7 @@ from stress_cases import dense, everyday, learning, methods, ported, whole
 from stress_cases.case import Case, pick
 from stress_cases.conditions import CONDITIONS
 
-FAMILY = 50
+FAMILY = 100
 WIDTHS = [1, 1, 2, 3, 4, 7, 8, 16, 20, 32, 33, 64, 128, 130]
 REAL, OF_BLAS, WIDE_REAL = FLOATING[:4], FLOATING[2:], FLOATING[2:4]
 

@@ -109,7 +109,7 @@ def pruned(case):
     x = torch.from_numpy(rng.standard_normal((pick(rng, [1, 3]), case.family.width, inputs))).to(dtype).double().numpy()
     ours = pick(rng, [sparsegpu.torch.SparseLinear.from_dense, lambda it: sparsegpu.torch.sparsify(it, 0)])(linear)
     if case.family.method == "raced":
-        ours = ours.tuned()
+        ours = pick(rng, [ours.tuned, ours.tuned().tuned, lambda: sparsegpu.torch.TunedLinear.from_dense(linear)])()
         assert len(ours.values) == len(ours.indices) == ours.indptr[-1]
     assert torch.equal(ours.weight, linear.weight) and f"{inputs}" in repr(ours)
     found, expected = (

@@ -9,9 +9,8 @@ import distributed as dask_distributed
 import numpy as np
 import scipy.sparse
 from files.layouts import write_h5ad
-from linalg.test_eigsh import assert_eigsh
 from streaming.checks import assert_all_products, assert_statistics
-from support import assert_product, assert_same, assert_svds, host, precise
+from support import assert_eigsh, assert_product, assert_same, assert_svds, host, precise
 
 import sparsegpu as sg
 from sparsegpu import linalg

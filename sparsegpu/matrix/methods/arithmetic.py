@@ -100,11 +100,11 @@ def scaled(matrix: Sparse, number: Any) -> Storage:
     return _with_number(matrix, Binary.MUL, *_factor(matrix.dtype, number, "the factor"))
 
 
-def multiplied(matrix: Sparse, other: Any) -> Any:
+def multiplied(matrix: Sparse, other: Any, name: str = OTHER) -> Any:
     """By a matrix or a dense array. Only where that has more than two axes is the result dense."""
     if not isinstance(other, Sparse):
-        return _paired(matrix, Binary.MUL, other)
-    if (shape := operands.common_shape(matrix.shape, other.shape)) == matrix.shape == other.shape:
+        return _paired(matrix, Binary.MUL, other, name)
+    if (shape := operands.common_shape(matrix.shape, other.shape, name)) == matrix.shape == other.shape:
         return _with_matrix(matrix, Binary.MUL, other)
     if shape not in (matrix.shape, other.shape):  # a column and a row
         dtype, pair = dtypes.promoted(matrix.dtype, other.dtype), sorted((matrix, other), key=lambda it: it.shape[1])
@@ -117,8 +117,8 @@ def multiplied(matrix: Sparse, other: Any) -> Any:
         return Storage(*without_zeros(context, product.entries(False)))
 
 
-def _paired(matrix: Sparse, operator: Operator, other: Any) -> Any:
-    view, shape = operands.dense_operand(matrix, other)
+def _paired(matrix: Sparse, operator: Operator, other: Any, name: str = OTHER) -> Any:
+    view, shape = operands.dense_operand(matrix, other, name)
     if len(shape) > 2:
         return _to_dense(matrix, operator, other)
     dtype = _result_type(operator, matrix.dtype, view.dtype)

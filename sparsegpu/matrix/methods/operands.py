@@ -98,21 +98,25 @@ def check_shapes(matrix: Sparse, other: Sparse) -> None:
         raise ValueError(f"{OTHER} has the shape {other.shape}, but the matrix has {matrix.shape}")
 
 
-def dense_operand(matrix: Sparse, other: Any) -> tuple[View, tuple[int, ...]]:
+def dense_operand(matrix: Sparse, other: Any, name: str = OTHER) -> tuple[View, tuple[int, ...]]:
     """Its view, and the shape that both broadcast to."""
-    view = as_view(other, OTHER)
-    check_device(matrix.storage.device, view, OTHER)
-    return view, common_shape(matrix.shape, view.shape)
+    view = as_view(other, name)
+    check_device(matrix.storage.device, view, name)
+    return view, common_shape(matrix.shape, view.shape, name)
 
 
-def common_shape(own: tuple[int, int], other: tuple[int, ...]) -> tuple[int, ...]:
+def common_shape(own: tuple[int, int], other: tuple[int, ...], name: str = OTHER) -> tuple[int, ...]:
     """NumPy's own function refuses shapes that are too large to be dense."""
     if own == other:
         return own
     padding = len(other) - 2
     pairs = list(zip((1,) * padding + own, (1,) * -padding + other, strict=True))
     if any(a != b and 1 not in (a, b) for a, b in pairs):
-        raise ValueError(f"{OTHER} has the shape {other}, which can't be broadcast with {own}")
+        rows, columns = own
+        raise ValueError(
+            f"{name} has the shape {other}, but must have ({columns},), (1, {columns}) or ({rows}, 1), "
+            f"or another that can be broadcast with {own}"
+        )
     return tuple(b if a == 1 else a for a, b in pairs)
 
 

@@ -8,8 +8,8 @@ from sparsegpu.algebra.filtering import adjacent_columns, ascending_columns, com
 from sparsegpu.dense.elementwise.copy import copy_to
 from sparsegpu.matrix.methods.operands import IndexTypeError, Sparse, delivered
 from sparsegpu.matrix.methods.reshaping import nonzero
-from sparsegpu.matrix.sources import integer
-from sparsegpu.runtime.arrays import View, as_view, shared
+from sparsegpu.matrix.sources import index_view, integer
+from sparsegpu.runtime.arrays import View, shared
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
 from sparsegpu.runtime.devices import Device
 from sparsegpu.runtime.driver import cupy
@@ -83,7 +83,7 @@ def _index_view(key: Any, name: str) -> View:
     if isinstance(key, Sparse):
         raise IndexTypeError(f"{name} is sparse, which only a mask of the whole matrix may be")
     try:
-        return as_view(np.array(key) if isinstance(key, range | int | float) else key, name)
+        return index_view(np.array(key) if isinstance(key, range | int | float) else key, name)
     except TypeError as error:
         raise IndexTypeError(*error.args) from None
 
@@ -112,7 +112,10 @@ def _pairs(context: LaunchContext, matrix: Sparse, rows: View, columns: View) ->
     try:
         shape = np.broadcast_shapes(*shapes)
     except ValueError:
-        raise IndexError(f"the row and column indices have the shapes {shapes}, which can't be broadcast") from None
+        raise IndexError(
+            f"the row and column indices have the shapes {shapes}, which can't be broadcast; "
+            "two arrays choose elements in pairs, so for a block write A[rows][:, columns]"
+        ) from None
     listed = [
         xp.broadcast_to(own.reshape(own_shape), shape).flatten() for own, own_shape in zip(listed, shapes, strict=True)
     ]

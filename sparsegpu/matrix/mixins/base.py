@@ -11,7 +11,7 @@ class Mixin:
         raise NotImplementedError
 
     def _operand(self, other: Any) -> Any:
-        """A sparse matrix of any library as a `Sparse` on this one's device. Anything else is made `readable`."""
+        """A sparse matrix of any library as a `Sparse` on this one's device. Anything else stays as it is."""
         raise NotImplementedError
 
     def _wrapped(self, result: Any) -> Any:

@@ -55,7 +55,7 @@ class Elementwise(Mixin):
         """Element by element, with a scalar, or with a dense array or a sparse matrix that broadcasts."""
         if isinstance(v, numbers.Number):
             return self * v
-        return self._wrapped(arithmetic.multiplied(self._oriented, self._operand(v)))
+        return self._wrapped(arithmetic.multiplied(self._oriented, self._operand(v), "v"))
 
     def __mul__(self, scalar: Any) -> Any:
         if (number := number_in(scalar)) is not None:

@@ -38,7 +38,9 @@ class Library:
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{argument} is a masked array, whose mask would be ignored; fill it first")
         try:
-            array = np.asarray(array)
+            given, array = array, np.asarray(array)
+            if array.dtype.hasobject and hasattr(given, "infer_objects"):  # as pandas gives a frame of nullable types
+                array = np.array(array.tolist())
         except ValueError as error:
             raise ValueError(f"{argument} is not an array: {error}") from None
         dtype = dtypes.supported(array.dtype, argument, True)

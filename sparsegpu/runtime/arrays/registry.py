@@ -23,6 +23,8 @@ _KINDS: tuple[tuple[str, str, Callable[[], Library]], ...] = (
     ("pycuda.gpuarray", "GPUArray", PyCuda),
     ("pandas", "Series", lambda: NUMPY),
     ("pandas", "Index", lambda: NUMPY),
+    ("pandas", "DataFrame", lambda: NUMPY),
+    ("pandas.api.extensions", "ExtensionArray", lambda: NUMPY),
 )
 by_type: dict[type, Library] = dict.fromkeys((np.ndarray, list, tuple), NUMPY)
 
