@@ -25,7 +25,7 @@ Measure = Callable[[CSRArray], Part]
 Merge = Callable[[Part, Part], Part]  # of earlier blocks and the next ones; it may write to the first
 Place = Callable[[slice, slice, Any], None]  # given the rows of two blocks, and the product of those
 
-_ONLY_IN_MEMORY = "only a CSRArray has it, so work on bands of the source's rows, each as a CSRArray"
+_ONLY_IN_MEMORY = "only a CSRArray has it, so work on a band of rows at a time"
 
 
 class Blockwise(Matrix):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from sparsegpu.dense.elementwise.copy import copy, packed
 from sparsegpu.dense.tiles import Term
 from sparsegpu.files import annotated
 from sparsegpu.matrix.csr import CSRArray
+from sparsegpu.matrix.making import hstack
 from sparsegpu.matrix.sources import check_same_shape, positive, read_source
 from sparsegpu.product.copies import why_pack
 from sparsegpu.product.dispatch import multiply
@@ -111,6 +113,18 @@ class StreamedCSR(Blockwise):
     def device(self) -> str:
         """Where its products are computed."""
         return self._storage.device.name
+
+    def __getitem__(self, rows: slice) -> CSRArray:
+        """A copy of a band of rows, on the `device`. If the blocks are columns, that takes a pass."""
+        if not isinstance(rows, slice) or rows.step not in (None, 1):
+            raise TypeError("a StreamedCSR takes only a band of rows, as in A[first:end]; index that band further")
+        if self._blocks_are_columns:
+            return hstack(self._folded(lambda block: (block[:, rows].T,), operator.add))
+        stream, chosen = self._storage, range(self.shape[0])[rows]
+        ends = chosen.start, chosen.start + len(chosen)
+        band = Band(slice(*ends), slice(*(int(stream.matrix.indptr[it]) for it in ends)))
+        parts = [np.array(part) for part in stream.matrix.parts(band)]
+        return Block(stream.matrix, band, parts, stream.device, None).canonical()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a StreamedCSR can't be pickled or copied; make another from its source")

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 from files.layouts import import_anndata, untidy, write_h5ad
 from streaming.checks import assert_all_products, assert_statistics
-from support import assert_product, assert_svds, host, random_sparse
+from support import assert_holds, assert_product, assert_svds, host, random_sparse
 
 import sparsegpu as sg
 from sparsegpu.files import backed
@@ -173,3 +173,18 @@ def test_what_only_a_matrix_in_memory_has_is_refused_with_advice():
         matrix.log1p()
     with pytest.raises(TypeError, match="a streamed or distributed matrix takes @"):
         sg.matmul(np.eye(3), matrix)
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "dense", "in memory"])
+def test_a_band_of_rows_is_a_matrix_of_its_own(device, form, tmp_path):
+    dense = random_sparse(60, 37)
+    source = scipy.sparse.csr_array(dense) if form == "in memory" else write_h5ad(tmp_path / "a.h5ad", dense, form)
+    matrix = sg.StreamedCSR(source, 20_000, device=device)
+    for rows in slice(3, 20), slice(-7, 999), slice(9, 2), slice(None):
+        for own, expected in (matrix, dense), (matrix.T, dense.T):
+            assert_holds(band := own[rows], expected[rows])
+            assert band.device == matrix.device
+            band.data[...] = 0
+    for key in 0, slice(None, None, 2), [1, 2]:
+        with pytest.raises(TypeError, match="only a band of rows"):
+            matrix[key]

@@ -47,6 +47,7 @@ def backed(case):
             np.count_nonzero(dense),
         )
         assert matrix.device.startswith(case.device) and matrix != None  # noqa: E711
+        assert_same(matrix[1:-1].toarray(), dense[1:-1] + 0)
         (assert_statistics if case.rng.random() < 0.3 else assert_all_products)(matrix, dense, case.device)
 
 
