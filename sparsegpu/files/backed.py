@@ -85,10 +85,13 @@ class Slab:
 
     def _inflated(self) -> Any:
         """h5py unpacks under a lock, and zlib in any number of threads at once."""
-        rows, height, chunks = self.rows, self.chunk_height, []
+        rows, height, dtype, chunks = self.rows, self.chunk_height, self.array.dtype, []
         for first in range(rows.start - rows.start % height, rows.stop, height):
-            is_raw, stored = self.array.id.read_direct_chunk((first,))
-            chunk = np.frombuffer(stored if is_raw else zlib.decompress(stored), self.array.dtype, height)
+            skipped, stored = self.array.id.read_direct_chunk((first,))  # a bit for each filter
+            content = stored if skipped & 1 else zlib.decompress(stored)
+            if len(content) != (size := height * dtype.itemsize):
+                raise ValueError(f"its chunk at element {first} has {len(content)} bytes, but must have {size}")
+            chunk = np.frombuffer(content, dtype)
             chunks.append(chunk[max(rows.start - first, 0) : rows.stop - first])
         return np.concatenate(chunks)
 

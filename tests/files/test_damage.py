@@ -3,6 +3,7 @@
 import json
 import sys
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -116,6 +117,15 @@ def test_the_sizes_of_10x_members_are_checked_before_they_are_read(tmp_path, mem
         del file["matrix"][member]
         file["matrix"].create_dataset(member, **content)
     assert_refused(path, cause)
+
+
+def test_a_gzip_chunk_whose_filter_mask_has_changed_is_not_taken_for_numbers(tmp_path):
+    for name, mask in ("a.h5ad", 2), ("b.h5ad", 1):
+        with h5py.File(tmp_path / name, "w") as file:
+            data = put_matrix(file, "X", COUNTS, compression="gzip")["data"]
+            data.id.write_direct_chunk((0,), zlib.compress(np.int32([1, 2, 3]).tobytes(), 0), filter_mask=mask)
+    assert_holds(sg.load(tmp_path / "a.h5ad", device="cpu"), COUNTS)
+    assert_refused(tmp_path / "b.h5ad", "its chunk at element 0 has 23 bytes, but must have 12")
 
 
 def test_features_that_are_not_listed_take_no_memory(tmp_path):

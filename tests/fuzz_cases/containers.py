@@ -132,7 +132,7 @@ def zarr_store(case):
         chunks = tuple(max(-(-extent // case.pick([1, 3])), 1) for extent in value.shape)
         shards = {"shards": tuple(2 * it for it in chunks)} if version == 3 and chunks and case.chance(0.2) else {}
         with warnings.catch_warnings(action="ignore"):
-            root.create_array(key, data=value, chunks=chunks, **packing, **shards)
+            root.create_array(key, data=value.view(value.dtype.str), chunks=chunks, **packing, **shards)
         if key in claims:
             metadata = case.path / key / {2: ".zarray", 3: "zarr.json"}[version]
             metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"shape": claims[key]}))
