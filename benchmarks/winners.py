@@ -1,6 +1,6 @@
 """For each matrix and width, in float32: the tuned winner, its speed-up, its floor, and what tuning cost.
 
-    python benchmarks/winners.py --matrices FOLDER --chart docs/speed.svg
+    python benchmarks/winners.py --matrices FOLDER
 
 The floor is the time to move the CSR matrix, the operand and the result once, at a plain copy's bandwidth.
 """
@@ -13,7 +13,6 @@ from typing import NamedTuple
 import cupy
 import matrices
 import torch
-from matplotlib.figure import Figure
 from sparse_suites import _best_cusparse, _checked_us, _parts, _random, view
 from timing import device_us
 
@@ -23,8 +22,7 @@ WIDTHS = (1, 8, 32, 128)
 
 
 class Case(NamedTuple):
-    plain: float  # speed-ups over cuSPARSE
-    tuned: float
+    tuned: float  # the speed-up over cuSPARSE
     winner: str
     over_floor: float
     tuning_seconds: float  # with the kernels compiled already
@@ -52,45 +50,30 @@ def measure(a: torch.Tensor, width: int, bandwidth: float) -> Case:
     (race,) = tuned._storage.choices.races.values()
     (won,) = (entry for entry in race.entries if entry.name == str(race.winner))
     csr_bytes, baseline = sum(part.nbytes for part in _parts(a)), _best_cusparse(a, b, c)
-    times = [_checked_us(lambda: sparsegpu.matmul(matrix, operand, out), a, b, c) for matrix in (plain, tuned)]
+    ours = _checked_us(lambda: sparsegpu.matmul(tuned, operand, out), a, b, c)
     floor = (csr_bytes + b.nbytes + c.nbytes) / bandwidth
     shares = won.size / csr_bytes, won.workspace / csr_bytes
     winner = str(race.winner).split(",")[0]
-    return Case(baseline / times[0], baseline / times[1], winner, times[1] / floor, seconds, *shares)
-
-
-def draw(cases: dict[str, list[Case]], path: str) -> None:
-    figure = Figure((10, 1.2 + 0.24 * len(cases)), layout="constrained")
-    for column, axes in enumerate(figure.subplots(1, len(WIDTHS), sharey=True)):
-        for name, height in (("tuned", 0.8), ("plain", 0.35)):
-            axes.barh(list(cases), [getattr(row[column], name) for row in cases.values()], height, label=name)
-        axes.axvline(1, color="black", linewidth=1)
-        axes.set(title=f"width {WIDTHS[column]}", ylim=(len(cases) - 0.4, -0.6))
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
-    figure.suptitle(f"Speed-up over cuSPARSE at its best: A @ B in float32 on an {torch.cuda.get_device_name()}")
-    figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
+    return Case(baseline / ours, winner, ours / floor, seconds, *shares)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     matrices.add_options(parser)
-    parser.add_argument("--chart", help="an image file to draw")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", module="torch|matrices|sparse_suites")
 
-    bandwidth, cases = bytes_per_us(), {}
+    bandwidth = bytes_per_us()
     print(f"On {torch.cuda.get_device_name()}, where a copy moves {bandwidth / 1e6:.2f} TB/s.\n")
     print("| Matrix | Entries |", *(f"Width {width} |" for width in WIDTHS), "Tuning | Kept | Workspace |")
     print("|---" * (len(WIDTHS) + 5) + "|")
     for _, name, a in matrices.chosen(options):
-        row = cases[name] = [measure(a, width, bandwidth) for width in WIDTHS]
+        row = [measure(a, width, bandwidth) for width in WIDTHS]
         cells = (f"{case.tuned:.2f} {case.winner} ({case.over_floor:.1f}) |" for case in row)
         costs = "{:.2f} s | {:.2f} | {:.2f} |".format(*(max(case[field] for case in row) for field in (-3, -2, -1)))
         print(f"| {name} | {a._nnz() / 1e6:.2f} M |", *cells, costs, flush=True)
         torch.cuda.empty_cache()
         cupy.get_default_memory_pool().free_all_blocks()
-    if options.chart:
-        draw(cases, options.chart)
 
 
 if __name__ == "__main__":
