@@ -91,8 +91,9 @@ def without_zeros(context: LaunchContext, entries: Entries) -> Entries:
 
 
 def _compressed_on_cpu(context: LaunchContext, dense: Any) -> Entries:
-    rows, columns = (dense != 0).nonzero()
-    return derived(context, dense.shape, columns, rows.searchsorted(np.arange(len(dense) + 1))), dense[rows, columns]
+    (rows, width), places = dense.shape, np.flatnonzero(dense != 0)
+    indptr = places.searchsorted(np.arange(rows + 1) * width)
+    return derived(context, dense.shape, places % max(width, 1), indptr), dense.ravel()[places]
 
 
 @with_cpu_twin(_compressed_on_cpu)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsegpu.dense.elementwise.copy import copy_to
-from sparsegpu.files.building import Parsed, compressed
+from sparsegpu.files.building import Parsed, nonzeros_of
 from sparsegpu.files.errors import ABOUT_CONTENT, check_room, checked_integers, reading, required
 from sparsegpu.files.opening import progress_bar
 from sparsegpu.matrix.csr import CSRArray
@@ -212,15 +212,15 @@ def _read(context: LaunchContext, slab: Slab, dtype: DType, bar: Any) -> Any:
 
 def _read_dense(slab: Slab, device: Device, bar: Any) -> tuple[Any, Any, Any]:
     """Zeros are dropped on the device, a few rows at a time."""
-    xp, index, height = device.xp, index_type(slab.shape[1]), max(BAND_BYTES // slab.row_bytes, 1)
+    xp, height = device.xp, max(BAND_BYTES // slab.row_bytes, 1)
     data, indices, indptr, nnz = [], [], [xp.zeros(1, INT64)], 0
     for band in slab.bands():
         rows = np.asarray(slab[band])
         for at in range(0, len(rows), height):
-            values, columns, offsets = compressed(copy_to(view_of(rows[at : at + height]), device))
+            values, columns, offsets = nonzeros_of(copy_to(view_of(rows[at : at + height]), device))
             data.append(values)
-            indices.append(columns.astype(index))
-            indptr.append(offsets[1:] + nnz)
+            indices.append(columns)
+            indptr.append(offsets[1:].astype(INT64) + nnz)
             nnz += len(values)
         bar.update(rows.size)
     return xp.concatenate(data), xp.concatenate(indices), xp.concatenate(indptr)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsegpu.algebra.filtering import compressed
 from sparsegpu.dense.elementwise.copy import copy_to
 from sparsegpu.files.errors import check_room
 from sparsegpu.matrix.build import adopted, build
@@ -14,9 +15,8 @@ from sparsegpu.runtime.arrays import view_of
 from sparsegpu.runtime.context import context_for
 from sparsegpu.runtime.devices import CPU, Device
 from sparsegpu.runtime.dtypes import DType
-from sparsegpu.structure.entries import is_nonzero
 
-COMPRESSING_BYTES = 25  # that `compressed` takes for each element, besides its value
+COMPRESSING_BYTES = 25  # the most that `nonzeros_of` takes for each element, besides its value
 
 
 class Parsed(NamedTuple):
@@ -52,11 +52,8 @@ def _from_coordinates(parts: Source, device: Device) -> Source:
     return Source("coo", parts.shape, parts.data, columns, rows)
 
 
-def compressed(dense: Any) -> tuple[Any, Any, Any]:
-    """The data, indices and indptr of a C-order array that has columns, on its device."""
-    view = view_of(dense)
-    (rows, columns), xp = view.shape, view.device.xp
-    places = xp.flatnonzero(is_nonzero(view))
-    data, indptr = dense.ravel()[places], xp.searchsorted(places, xp.arange(rows + 1) * columns)
-    places %= columns
-    return data, places, indptr
+def nonzeros_of(dense: Any) -> tuple[Any, Any, Any]:
+    """The data, indices and indptr of a C-order array, on its device."""
+    with context_for(view_of(dense).device) as context:
+        pattern, values = compressed(context, dense)
+    return values, pattern.indices, pattern.indptr

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sparsegpu.files.backed import Backed, Slab
-from sparsegpu.files.building import COMPRESSING_BYTES, compressed
+from sparsegpu.files.building import COMPRESSING_BYTES, nonzeros_of
 from sparsegpu.files.errors import ABOUT_CONTENT, reading
 from sparsegpu.runtime.arrays import Shape
 from sparsegpu.runtime.dtypes import INT32, INT64, DType
@@ -100,8 +100,7 @@ class DenseRows(HostRows):
         return [self.data[band.rows].sendable()]
 
     def arrays(self, parts: Sequence[Any], band: Band) -> tuple[Any, Any, Any]:
-        data, indices, indptr = compressed(parts[0].astype(self.dtype, copy=False))
-        return data, indices.astype(self.sent_index), indptr
+        return nonzeros_of(parts[0].astype(self.dtype, copy=False))
 
 
 def rows_in(file: Backed) -> HostRows:
