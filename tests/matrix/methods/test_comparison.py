@@ -105,7 +105,7 @@ def test_shapes_that_differ(device):
     assert (matrix == matrix.T) is False and (matrix != matrix.T) is True
     with pytest.raises(ValueError, match=r"has the shape \(5, 6\), but the matrix has \(6, 5\)"):
         operator.lt(matrix, matrix.T)
-    with pytest.raises(ValueError, match=r"has the shape \(6,\), which can't be broadcast with \(6, 5\)"):
+    with pytest.raises(ValueError, match=r"has the shape \(6,\), but must .* be broadcast with \(6, 5\)"):
         operator.eq(matrix, np.ones(6))
 
 
