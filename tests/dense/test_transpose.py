@@ -266,3 +266,12 @@ def test_parts_of_matrices_with_a_short_side(device, where, dtype):
     sg.transpose(put(values[where].mT.copy()[::-1], device), (0, 2, 1), written[where])
     values[where] = values[where][::-1].copy()
     assert_bits(written, values)
+
+
+@pytest.mark.parametrize("source", ["float16", "float32", "float64", "int16"])
+def test_float16_results_at_odd_addresses_keep_their_low_bytes(dense_device, source):
+    x, buffer = random_dense((17, 5), source), put(np.zeros(171, "u1"), dense_device)
+    memory = (buffer, 1) if dense_device == "cpu" else (buffer.data + 1,)
+    out = type(buffer)((5, 17), "float16", *memory)
+    sg.transpose(put(x, dense_device), out=out, alpha=0.5)
+    assert_same(host(buffer)[1:].copy().view("float16").reshape(5, 17), (0.5 * x.T).astype("float16"))

@@ -183,7 +183,11 @@ struct Access {
   __device__ static void write(char* address, Pack<T, kWidth> pack) {
     Bits bits;
     memcpy(&bits, &pack, sizeof(Bits));
-    if constexpr (kMode == kBytes) {
+    if constexpr (kMode == kBytes && sizeof(Bits) == 2) {
+      // Given a float16 straight from a conversion, CUDA 13.0 stores its value as the low byte, and not its bits.
+      const unsigned swapped = __byte_perm(bits, 0, 0x4401);
+      address[0] = swapped >> 8, address[1] = swapped;
+    } else if constexpr (kMode == kBytes) {
       memcpy(address, &bits, sizeof(Bits));
     } else {
       *reinterpret_cast<Bits*>(address) = bits;
