@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -215,6 +216,19 @@ class StandaloneContext(LaunchContext):
         super().__exit__(kind, error, traceback)
 
 
+class _Waiting(threading.local):
+    outermost: LaunchContext | None = None
+
+
+_waiting = _Waiting()
+
+
+def hold_until_waited(*owners: object) -> None:
+    """For what this thread's `WaitingContext` reads from a cache, which another thread may empty meanwhile."""
+    if context := _waiting.outermost:
+        context.held += owners
+
+
 class WaitingContext(LaunchContext):
     """For work that is complete on exit, and so can't be captured."""
 
@@ -225,6 +239,7 @@ class WaitingContext(LaunchContext):
         except RuntimeError as error:
             self.__exit__(type(error), error, None)
             raise
+        _waiting.outermost = _waiting.outermost or self
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -232,6 +247,8 @@ class WaitingContext(LaunchContext):
             if not error:
                 self.synchronize()
         finally:
+            if _waiting.outermost is self:
+                _waiting.outermost = None
             super().__exit__(kind, error, traceback)
 
 

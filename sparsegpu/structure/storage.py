@@ -7,7 +7,7 @@ import numpy as np
 
 from sparsegpu.dense.elementwise.copy import copy, copy_to, packed
 from sparsegpu.runtime.arrays import CUPY, Library, View, view_of
-from sparsegpu.runtime.context import LaunchContext, WaitingContext, open_context
+from sparsegpu.runtime.context import LaunchContext, WaitingContext, hold_until_waited, open_context
 from sparsegpu.runtime.devices import CPU
 from sparsegpu.runtime.replay import Recorder, Replays
 from sparsegpu.structure.pattern import Cache, Entries, Held, Pattern, made_to_last
@@ -116,6 +116,7 @@ class Storage:
             return self.pattern, self.values.array
         if transposed and not self.writers:
             (values := self._kept_reordered(None)).finish()
+            hold_until_waited(values)
             return self.pattern_for(True), values.array
         return self.pattern_for(transposed), self.copy_of_values(transposed)
 
@@ -135,7 +136,10 @@ class Storage:
     def pattern_for(self, transposed: bool, context: LaunchContext | None = None) -> Pattern:
         if not context:  # or opening it has checked them
             self.check_borrowed()
-        return transposition_of(self.pattern, context).pattern if transposed else self.pattern
+        if not transposed:
+            return self.pattern
+        hold_until_waited(pattern := transposition_of(self.pattern, context).pattern)
+        return pattern
 
     def values_for(self, context: LaunchContext, transposed: bool) -> View:
         """Contiguous values for one product, as they are when its stream reaches it."""

@@ -150,3 +150,16 @@ def test_a_shared_tensor_is_not_freed_under_the_matrix(device, which):
     with pytest.raises((RuntimeError, ValueError), match="not resizable|has been resized"):
         arrays[which].resize_(1 << 20)
         matrix @ np.ones(1, int)
+
+
+@pytest.mark.gpu
+def test_a_method_keeps_the_cached_transpose_that_it_reads_until_it_has_waited():
+    """Another thread may drop the cache, and reuse its memory on its own stream."""
+    matrix = sg.CSRArray(np.tri(5))
+    with matrix._storage.working():
+        pattern, values = matrix._storage.entries(True)
+        memories = [weakref.ref(it) for it in (pattern, matrix._storage._reordered)]
+        del pattern, values
+        matrix.clear_cache()
+        assert all(it() is not None for it in memories)
+    assert all(it() is None for it in memories)
