@@ -14,6 +14,8 @@ from sparsegpu.runtime.writing import DRAFT_NAME, whole_file
 MOST_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
 _OWN_NAME = re.compile(rf"[0-9a-f]{{64}}\.sparsegpu-kernel|{DRAFT_NAME}")
+_TRIMS = 64  # while a process fills the cache once; each looks at every file, and a full cache has ten thousand
+_untrimmed: dict[Path, int] = {}  # the bytes written to a folder since it was trimmed
 
 
 def directory() -> Path:
@@ -40,7 +42,11 @@ def write(key: str, entry: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with whole_file(path) as file:
             file.write(hashlib.sha256(entry).digest() + entry)
-        _trim(path.parent)
+        if _untrimmed.get(path.parent, MOST_BYTES) + len(entry) > MOST_BYTES // _TRIMS:
+            _untrimmed[path.parent] = 0
+            _trim(path.parent)
+        else:
+            _untrimmed[path.parent] += len(entry)
 
 
 def _path(key: str) -> Path:
