@@ -26,7 +26,7 @@ from fuzz_cases.judging import FAULT, OutOfTime, outcome  # noqa: E402
 
 KINDS = [text.matrix_market] * 3 + [text.svmlight, text.tenx_folder, containers.npz, containers.npz]
 KINDS += [containers.h5ad, containers.h5ad, containers.zarr_store, containers.tenx_file]
-ROOM = 1 << 30  # bytes of address space, on top of what the imports take
+ROOM = 1 << 30  # writable bytes beyond the imports'; mere address space grows with the count of cores
 SECONDS = 5  # of processor time for a case; one that is stuck outside Python gets twice that
 _SHIFT = 500  # cases for one worker, so that what the libraries keep after errors does not use up the room
 _PATIENCE = 120  # seconds on the clock, for a worker that waits for ever
@@ -38,8 +38,8 @@ def _out_of_time(*_):
 
 def _work(numbers, scratch, pipe):
     """For each case, it sends what the file is before reading it, and then the outcome."""
-    most = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + ROOM
-    resource.setrlimit(resource.RLIMIT_AS, (most, most))
+    most = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize() + ROOM
+    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGVTALRM, _out_of_time)
     for number in numbers:

@@ -8,6 +8,7 @@ With no GPU, the kernels run on the emulator. A failure prints its number, with 
 import argparse
 import collections
 import concurrent.futures
+import faulthandler
 import itertools
 import multiprocessing
 import os
@@ -23,6 +24,7 @@ from sparsegpu.runtime.devices import why_no_gpu
 
 
 def _start_worker(device):
+    faulthandler.enable()
     if device == "cuda" and why_no_gpu():
         import emulator
 

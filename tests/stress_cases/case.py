@@ -120,7 +120,11 @@ class Case:
         self.decades *= self.dtype == "float32"
 
     def wide(self, array):
-        return array.astype(self.dtype) if self.is_exact else precise(array.astype(self.dtype))
+        """Beyond float64 for that type, since SciPy's running sums lose more digits than ours may."""
+        array = array.astype(self.dtype)
+        if self.is_exact or dtypes.real(self.dtype).itemsize < 8:
+            return array if self.is_exact else precise(array)
+        return array.astype(np.promote_types(array.dtype, np.longdouble))
 
     def scalar(self, plain):
         choices = {"b": [0, 1], "u": [0, 3], "i": [0, -3], "c": [0, 0.5 - 2j]}.get(self.dtype.kind, [0, -1.5, 0.25])

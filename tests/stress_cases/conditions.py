@@ -86,13 +86,13 @@ def _failing(doomed, lasts):
     with (
         cupy.cuda.using_allocator(functools.partial(rationed, cupy.get_default_memory_pool().malloc)),
         mock.patch.object(pytorch(), "allocate", functools.partial(rationed, pytorch().allocate)),
-        contextlib.suppress(cupy.cuda.memory.OutOfMemoryError),
+        contextlib.suppress(MemoryError),
     ):
         yield
 
 
 def short_of_memory(make_case):
-    """A call either raises that error or is right, and its matrices serve for the next try."""
+    """A call either raises a MemoryError or is right, and its matrices serve for the next try."""
     case, shared = make_case(None), Shared()
     if case.device == "cuda" and case.family.operation.__name__ not in ("traced", "distributed"):  # in other threads
         for doomed in np.sort(case.rng.geometric(0.08, 3)) - 1:

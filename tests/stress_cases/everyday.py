@@ -131,7 +131,7 @@ def mapped(case):
     terms = s.data * np.broadcast_to(case.wide(dense), s.shape)[_ones(s).nonzero()]
     _assert_entries(case, matrix * case.given(dense), type(s)((terms, s.indices, s.indptr), s.shape))
     if case.dtype.kind not in "biuc":
-        name = FUNCTIONS[(case.family.number + rng.integers(3)) % len(FUNCTIONS)]
+        name = FUNCTIONS[(7 * case.family.number + rng.integers(7)) % len(FUNCTIONS)]
         exact = getattr(np, name)(s.data)
         exact = np.where(np.isinf(rounded := precise(exact.astype(case.dtype))), rounded, exact)
         result = getattr(matrix, name)() if name != "square" and rng.random() < 0.5 else getattr(np, name)(matrix)

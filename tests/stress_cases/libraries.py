@@ -38,7 +38,9 @@ class Interface:
 
 @functools.cache
 def _pycuda_context():
-    return importlib.import_module("pycuda.autoprimaryctx").context
+    """Not `autoprimaryctx`'s, which stays pushed, so that PyCUDA aborts if the thread that imported it ends."""
+    (driver := importlib.import_module("pycuda.driver")).init()
+    return driver.Device(0).retain_primary_context()
 
 
 def usable(library, device):
