@@ -125,6 +125,12 @@ def with_gradients(result, tensors):
     return [result, *torch.autograd.grad(result, list(tensors.values()), weights)]
 
 
+def assert_near(found, wanted, dtype):
+    """To the type's precision, at the size of the largest element."""
+    size = max(1.0, float(wanted.detach().abs().max())) if wanted.numel() else 1.0
+    assert_close(found.cpu().double(), wanted, rtol=0, atol=TOLERANCES[dtype] * size)
+
+
 def assert_right(case, g, edge_index, tensors):
     """The result and every gradient, each to its type's precision."""
     name, _, options = CASES[case]
@@ -133,5 +139,4 @@ def assert_right(case, g, edge_index, tensors):
     dtype = next(iter(tensors.values())).dtype
     for found, wanted in zip(with_gradients(call(case, g, tensors), tensors), expected, strict=True):
         assert found.dtype == dtype
-        size = max(1.0, float(wanted.detach().abs().max())) if wanted.numel() else 1.0
-        assert_close(found.cpu().double(), wanted, rtol=0, atol=TOLERANCES[dtype] * size)
+        assert_near(found, wanted, dtype)

@@ -29,7 +29,7 @@ from sparsegpu.runtime.transfer.page_locks import page_lock_of
 from sparsegpu.streaming.blockwise import Blockwise, Measure, Merge, Part, Place, pair_product
 from sparsegpu.streaming.pipeline import Block, run_pipeline, with_progress
 from sparsegpu.streaming.rows import DenseRows, HostRows, rows_in
-from sparsegpu.structure.bands import Band, limited_bands
+from sparsegpu.structure.bands import Band, band_of, limited_bands
 from sparsegpu.structure.pattern import index_type
 from sparsegpu.structure.storage import Storage
 from sparsegpu.structure.transposition.column_sort import MOST_ENTRIES
@@ -121,8 +121,7 @@ class StreamedCSR(Blockwise):
         if self._blocks_are_columns:
             return hstack(self._folded(lambda block: (block[:, rows].T,), operator.add))
         stream, chosen = self._storage, range(self.shape[0])[rows]
-        ends = chosen.start, chosen.start + len(chosen)
-        band = Band(slice(*ends), slice(*(int(stream.matrix.indptr[it]) for it in ends)))
+        band = band_of(stream.matrix.indptr, chosen.start, chosen.start + len(chosen))
         parts = [np.array(part) for part in stream.matrix.parts(band)]
         return Block(stream.matrix, band, parts, stream.device, None).canonical()
 

@@ -25,6 +25,10 @@ class Band(NamedTuple):
         return int(self.entries.stop - self.entries.start)
 
 
+def band_of(indptr: Any, first: int, end: int) -> Band:
+    return Band(slice(first, end), slice(int(indptr[first]), int(indptr[end])))
+
+
 def limited_bands(indptr: Any, limit: int, entry_cost: int = 1, row_cost: int = 0) -> list[Band]:
     """As few as keep each band's cost within the limit. A row that costs more is a band by itself."""
 
@@ -57,4 +61,4 @@ def balanced_bands(indptr: Any, count: int) -> list[Band]:
 def _between(cuts: list[int], indptr: Any) -> list[Band]:
     """A matrix with no rows is one empty band."""
     pairs = list(itertools.pairwise(cuts)) or [(0, 0)]
-    return [Band(slice(first, end), slice(int(indptr[first]), int(indptr[end]))) for first, end in pairs]
+    return [band_of(indptr, first, end) for first, end in pairs]

@@ -5,30 +5,15 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from exchanged import DLPack, Interface
 from support import BFLOAT16, assert_product, assert_same, host, matrix_on, put, random_dense, stall
 
 import sparsegpu as sg
 
 
-class DLPack:
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **keywords):
-        return self.array.__dlpack__(**keywords)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-
 class OldDLPack(DLPack):
     def __dlpack__(self, stream=None):
         return self.array.__dlpack__(stream=stream)
-
-
-class Interface:
-    def __init__(self, array, **changes):
-        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__ | changes
 
 
 @pytest.fixture(params=[DLPack, OldDLPack, Interface])

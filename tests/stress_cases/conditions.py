@@ -57,8 +57,8 @@ def plainly(make_case, shared=None, slot=None):
     case = make_case(shared)
     if slot is not None and HAS_GPU and case.device == "cuda":
         case.streams = Streams(slot, np.random.default_rng([3, case.number, slot]))
-    on_streams = case.streams.current() if case.streams else contextlib.nullcontext()
-    with np.errstate(all="ignore"), set_up(case.library, case.device), on_streams:
+    streams = case.streams.current() if case.streams else contextlib.nullcontext()
+    with np.errstate(all="ignore"), set_up(case.library, case.device), streams:
         case.family.operation(case)
 
 

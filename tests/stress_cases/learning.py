@@ -6,7 +6,7 @@ import pickle
 import jax
 import numpy as np
 import torch
-from graph_support import CASES, TOLERANCES, assert_right, tensors_for
+from graph_support import CASES, assert_near, assert_right, tensors_for
 from pyg.pyg_support import LAYERS, Network, layer, learned, results
 from support import host
 from torch.testing import assert_close
@@ -25,10 +25,9 @@ def _edges(case, size):
     return torch.from_numpy(ends.astype(pick(rng, ["int32", "int64"]))).to(case.tensor_device)
 
 
-def _assert_near(found, expected, dtype):
+def _assert_each_near(found, expected, dtype):
     for own, wanted in zip(found, expected, strict=True):
-        size = max(1.0, float(wanted.detach().abs().max())) if wanted.numel() else 1.0
-        assert_close(own.cpu().double(), wanted, rtol=0, atol=TOLERANCES[dtype] * size)
+        assert_near(own, wanted, dtype)
 
 
 def on_a_graph(case):
@@ -85,7 +84,9 @@ def differentiated(case):
     def function(values, x, y):
         return sparsegpu.torch.spmm(matrix, y, values=values * sparsegpu.torch.sddmm(matrix, x, y.T))
 
-    _assert_near(_with_gradients(function, arrays, case.tensor_device, dtype), _by_definition(places, arrays), dtype)
+    _assert_each_near(
+        _with_gradients(function, arrays, case.tensor_device, dtype), _by_definition(places, arrays), dtype
+    )
 
 
 def traced(case):
@@ -97,7 +98,7 @@ def traced(case):
 
     gradients, result = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(*(it.astype(dtype) for it in arrays))
     found = [torch.tensor(host(it)) for it in (result, *gradients)]
-    _assert_near(found, _by_definition(places, arrays), getattr(torch, dtype.name))
+    _assert_each_near(found, _by_definition(places, arrays), getattr(torch, dtype.name))
 
 
 def pruned(case):
@@ -116,4 +117,4 @@ def pruned(case):
         _with_gradients(ours, [x], case.tensor_device, dtype),
         _with_gradients(model, [x], "cpu", torch.float64),
     )
-    _assert_near(found, expected, dtype)
+    _assert_each_near(found, expected, dtype)

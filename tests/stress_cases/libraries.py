@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 
+import exchanged
 import jax
 import numpy as np
 import torch
@@ -16,23 +17,11 @@ LIBRARIES = ["CuPy"] * 8 + ["NumPy", "NumPy", "PyTorch", "PyTorch", "PyTorch", "
 HAS_GPU = torch.cuda.is_available()
 
 
-class DLPack:
-    def __init__(self, array):
-        self.array = array
-
+class DLPack(exchanged.DLPack):
     T = property(lambda self: DLPack(self.array.T))
 
-    def __dlpack__(self, **keywords):
-        return self.array.__dlpack__(**keywords)
 
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-
-class Interface:
-    def __init__(self, array):
-        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
-
+class Interface(exchanged.Interface):
     T = property(lambda self: Interface(self.array.T))
 
 

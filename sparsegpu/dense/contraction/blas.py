@@ -36,6 +36,8 @@ _ALIGNMENT = 64  # terms, for cuBLAS's fastest kernels
 @functools.lru_cache(maxsize=1024)
 def is_fast_in(dtype: DType, hardware: Hardware) -> bool:
     """Whether a dense product in this type could stand in for a sparse one."""
+    if dtypes.name_of(dtype) == "bfloat16":
+        return hardware.architecture >= 80  # before which cuBLAS lacks the type
     return not dtypes.is_exact(dtype) and (dtypes.real(dtype).itemsize < 8 or hardware.has_fast_doubles)
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import WIDEST_ACCESS, Layout, View
-from sparsegpu.runtime.devices import Hardware
 from sparsegpu.runtime.dtypes import INT32, DType, Scalar
 from sparsegpu.runtime.jit.kernels import template
 
@@ -47,11 +46,6 @@ def product_types(
 def scalars(alpha: Scalar, beta: Scalar, types: ProductTypes) -> tuple[bytes, bytes, bool, bool]:
     """`Scalars`."""
     return dtypes.scalar_bytes(alpha, types.sum), dtypes.scalar_bytes(beta, types.blend), alpha != 1, beta != 0
-
-
-def libraries_take(dtype: DType, hardware: Hardware) -> bool:
-    """Whether cuBLAS and cuSPARSE multiply in this floating type on this GPU."""
-    return hardware.architecture >= 80 or dtypes.name_of(dtype) != "bfloat16"
 
 
 def touches_few_rows(array: View, nnz: int) -> bool:

@@ -11,7 +11,7 @@ from sparsegpu.dense import engine
 from sparsegpu.dense.contraction.blas import SMALLEST_TILE, is_fast_in
 from sparsegpu.dense.elementwise.copy import packed
 from sparsegpu.dense.tiles import Factor
-from sparsegpu.product.kernels.product_types import LINE, libraries_take, touches_few_rows
+from sparsegpu.product.kernels.product_types import LINE, touches_few_rows
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import WIDEST_ACCESS, View
 from sparsegpu.runtime.context import LaunchContext, with_cpu_twin
@@ -66,7 +66,7 @@ def choose_shape(
 def is_whole_product_cheaper(pattern: Pattern, x: View, y: View, dtype: DType) -> bool:
     """It is for a deep product with a pattern that is not very sparse. cuBLAS pads each side to a tile."""
     depth, nnz, hardware = x.shape[1], pattern.nnz, pattern.device.hardware
-    if not (is_fast_in(dtype, hardware) and libraries_take(dtype, hardware)):
+    if not is_fast_in(dtype, hardware):
         return False
     elements = math.prod(extent + -extent % SMALLEST_TILE for extent in pattern.shape)
     rate = _TERMS_PER_BYTE.get(dtypes.name_of(dtype)) or _TERMS_PER_BYTE[dtype.itemsize]

@@ -12,6 +12,8 @@ from tensors import assert_close
 import sparsegpu as sg
 from sparsegpu.runtime import dtypes
 
+SHAPES_FOR_2_BY_3 = r"but must have \(3,\), \(1, 3\) or \(2, 1\), or another that can be broadcast with \(2, 3\)"
+
 
 @pytest.mark.parametrize("dtype", [*FLOATING, *EXACT[:2], EXACT[5]], ids=str)
 @pytest.mark.parametrize("axis", [None, 0, 1, -1])
@@ -135,15 +137,11 @@ def test_results_follow_writes_and_shared_strided_values(device):
         (lambda A: A.sum(2), IndexError, "axis must be None, or from -2 to 1, not 2"),
         (lambda A: A.var(0.5), TypeError, "axis must be None or an integer"),
         (lambda A: A * 2**70, TypeError, f"the factor is {2**70}, which .* int64, can't hold"),
-        (lambda A: A * A.T, ValueError, r"has the shape \(3, 2\), but must .* be broadcast with \(2, 3\)"),
+        (lambda A: A * A.T, ValueError, rf"has the shape \(3, 2\), {SHAPES_FOR_2_BY_3}"),
         (lambda A: A / 0, ValueError, "the divisor is 0"),
         (lambda A: A + 1, TypeError, "is 1, which would fill the matrix"),
         (lambda A: A + A.T, ValueError, r"has the shape \(3, 2\), but the matrix has \(2, 3\)"),
-        (
-            lambda A: A.multiply(np.ones(2)),
-            ValueError,
-            r"has the shape \(2,\), but must .* be broadcast with \(2, 3\)",
-        ),
+        (lambda A: A.multiply(np.ones(2)), ValueError, rf"has the shape \(2,\), {SHAPES_FOR_2_BY_3}"),
         (lambda A: -A.astype(bool), TypeError, "bool can't be negated"),
         (lambda A: A.astype(bool) - np.ones(3, bool), TypeError, "bool can't be subtracted"),
     ],

@@ -105,7 +105,8 @@ def test_shapes_that_differ(device):
     assert (matrix == matrix.T) is False and (matrix != matrix.T) is True
     with pytest.raises(ValueError, match=r"has the shape \(5, 6\), but the matrix has \(6, 5\)"):
         operator.lt(matrix, matrix.T)
-    with pytest.raises(ValueError, match=r"has the shape \(6,\), but must .* be broadcast with \(6, 5\)"):
+    shapes = r"\(5,\), \(1, 5\) or \(6, 1\), or another that can be broadcast with \(6, 5\)"
+    with pytest.raises(ValueError, match=rf"has the shape \(6,\), but must have {shapes}"):
         operator.eq(matrix, np.ones(6))
 
 

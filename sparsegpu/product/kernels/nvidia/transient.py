@@ -8,7 +8,7 @@ from sparsegpu.dense.contraction.blas import SMALLEST_TILE, is_fast_in
 from sparsegpu.product.kernels.interface import Direct, Operands, Problem
 from sparsegpu.product.kernels.nvidia.dense import Gemm, lead_for, suits_cublas
 from sparsegpu.product.kernels.nvidia.filling import fill
-from sparsegpu.product.kernels.product_types import WORKSPACE_SHARE, libraries_take
+from sparsegpu.product.kernels.product_types import WORKSPACE_SHARE
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import Shape, View, c_strides
 from sparsegpu.runtime.context import LaunchContext
@@ -67,7 +67,7 @@ def costs(problem: Problem) -> tuple[float, float]:
 
 def is_possible(problem: Problem) -> bool:
     dtype, shape, hardware = problem.result_type, problem.shape, problem.hardware
-    has_type = is_fast_in(dtype, hardware) and libraries_take(dtype, hardware)
+    has_type = is_fast_in(dtype, hardware)
     return has_type and _band_rows(shape[1], dtype) > 0 and suits_cublas(shape, problem.width, dtype)
 
 
