@@ -29,6 +29,7 @@ EXPECTED_FAILURES = {
         ellipsis_fancy_slicing ellipsis_slicing fancy_indexing get_horiz_slice get_vert_slice iterator slicing_2
         slicing_3""",
     "an index can't hold None": "None_slicing",
+    "A[..., ...] is the whole matrix": "multiple_ellipsis_slicing",
     "a cast from complex to real is refused": """
         astype astype_immutable from_array from_list from_matrix from_sparse sum_dtype_pair_of_dtypes""",
     "SciPy's factorisations take only its own matrices": "expm inv solve",

@@ -67,8 +67,10 @@ def _mask(matrix: Sparse, key: Any) -> tuple[Any, Any] | None:
 
 
 def _two_keys(matrix: Sparse, keys: list[Any]) -> list[Any]:
-    if len(ellipses := [at for at, it in enumerate(keys) if it is ...]) > 1:
-        raise IndexError("an index can have only one ellipsis")
+    if len(ellipses := [at for at, it in enumerate(keys) if it is ...]) == len(keys) == 2:
+        return [slice(None)] * 2  # SciPy refuses it, but version 0.1 took it
+    if len(ellipses) > 1:
+        raise IndexError("an index of over two parts can have only one ellipsis")
     if (count := len(keys) - len(ellipses)) > 2:
         raise IndexError(f"a matrix takes at most 2 indices, not {count}")
     if count == 1 and (mask := _mask(matrix, keys[keys[0] is ...])) is not None:

@@ -40,6 +40,12 @@ def test_any_slice_list_or_mask(device, rows, columns, transposed, data):
         assert_holds(matrix[key], dense[key])
 
 
+def test_two_ellipses_take_everything_as_in_version_0_1(device):
+    matrix, dense = matrix_on(device, 11, 7)
+    assert_holds(matrix[..., ...], dense)
+    assert_holds(matrix.T[..., ...], dense.T)
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int8", BFLOAT16, "float64", "complex128"], ids=str)
 def test_every_size_of_value(device, dtype):
     matrix, dense = matrix_on(device, 11, 7, dtype)
@@ -175,6 +181,7 @@ def test_explicit_zeros_stay_and_a_wide_matrix_needs_no_table_of_columns(device)
         (np.ones((7, 11), bool), IndexError, r"a mask must be of bool and have the shape \(11, 7\)"),
         ((scipy.sparse.eye_array(11, 7, dtype=bool), 0), IndexError, "the row index is sparse"),
         (np.s_[:, :, :], IndexError, "at most 2 indices"),
+        (np.s_[..., 1, ...], IndexError, "only one ellipsis"),
         (None, TypeError, "the row index must be"),
         (np.s_[:, "name"], IndexError, "the column index must be"),
     ],
