@@ -8,9 +8,9 @@ from torch import Tensor
 
 from sparsegpu.graph.structure import Layout
 from sparsegpu.runtime.arrays import Library, library_of
-from sparsegpu.runtime.context import LaunchContext, Step
+from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.devices import Device
-from sparsegpu.runtime.jit.kernels import BLOCK, Launch, kernel_template
+from sparsegpu.runtime.jit.kernels import BLOCK, kernel_template, step_for
 from sparsegpu.runtime.lifetimes import Resource
 from sparsegpu.structure.transposition.column_sort import DIGITS, passes_and_bits, span_and_spans
 
@@ -21,6 +21,7 @@ _ORIGIN = "origin", "origin_starts"  # `origin`, `sorted` and `spare` are three 
 _SORTING = "sorted", "spare", "counts"
 _INDEX = "findings", "starts", "cut_rows"
 _SIZES = "readers", "edges", "rows", "neighbours", "cuts", "cut_shift", "span", "spans", "passes", "bits"
+_FIELDS = _READING + _ORIGIN + _SORTING + _INDEX + _SIZES
 _NO_EDGE_INDEX, _NO_ORIGIN = (0,) * 6, (0,) * 4
 _MOST_BLOCKS, _READS_EACH = 2048, 4  # that read or index, and the edges for a thread of a smaller graph
 _GRID_STEP = 64  # a grid is rounded up to this, since a sampler makes a graph of another size at each step
@@ -33,11 +34,6 @@ _LEAST_CUT_SHIFT, _MOST_CUT_SHIFT, _CUTS = 5, 8, 1 << 15
 @functools.cache
 def pytorch() -> Library:
     return cast(Library, library_of(torch.empty(0, device="cpu")))
-
-
-@functools.cache
-def _step(device: Device, blocks: int) -> Step:
-    return Launch(BUILD_ADJACENCY(), (blocks, 1, 1)).as_step(device, _READING + _ORIGIN + _SORTING + _INDEX + _SIZES)
 
 
 class Adjacency(Resource):
@@ -90,7 +86,8 @@ class Adjacency(Resource):
         index = self._findings, self.starts, self._cut_rows
         sizes = readers, edges, rows, neighbours, self.cuts, self._cut_shift, span, spans, passes, bits
         context.zero(self._findings, 4 * _FINDINGS)
-        _step(self.device, blocks + -blocks % _GRID_STEP)(context.stream, reading + origin + sorting + index + sizes)
+        build = step_for(self.device, BUILD_ADJACENCY(), blocks + -blocks % _GRID_STEP, _FIELDS)
+        build(context.stream, reading + origin + sorting + index + sizes)
         if not self.is_captured:
             context.fills(self)
 

@@ -14,13 +14,12 @@ from sparsegpu.dense import engine
 from sparsegpu.dense.elementwise.copy import start_copy
 from sparsegpu.dense.tiles import Arithmetic, Binary, Comparison, Operator, Term, Unary
 from sparsegpu.matrix.methods import operands, products
-from sparsegpu.matrix.methods.functions import cast, mapped, negated
+from sparsegpu.matrix.methods.functions import against_number, cast, mapped, negated
 from sparsegpu.matrix.methods.operands import OTHER, Sparse, UnsupportedError, number_in
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View, view_of
 from sparsegpu.runtime.context import LaunchContext
 from sparsegpu.runtime.dtypes import BOOL, DType, Scalar
-from sparsegpu.structure.entries import filled
 from sparsegpu.structure.storage import Storage
 
 
@@ -184,9 +183,4 @@ def bounded(matrix: Sparse, operator: Binary, other: Any) -> Any:
         operands.warn_of_filling(
             f"Taking the {function.__name__} with {bound} changes every zero, and fills the result"
         )
-    with matrix.storage.working() as context:
-        pattern, values = matrix.entries()
-        entries = pattern, joined(context, values, operator, bound, dtype)
-        if background:
-            return Storage(*compressed(context, filled(entries, background=bound)))
-        return Storage(*without_zeros(context, entries))
+    return against_number(matrix, operator, bound, dtype, background)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from sparsegpu.algebra.filtering import compressed, merged, without_zeros
-from sparsegpu.algebra.mapping import joined
+from sparsegpu.algebra.filtering import compressed, merged
 from sparsegpu.dense import engine
 from sparsegpu.dense.tiles import Comparison
 from sparsegpu.matrix.methods import operands
+from sparsegpu.matrix.methods.functions import against_number
 from sparsegpu.matrix.methods.operands import Sparse
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import View
@@ -44,13 +44,7 @@ def _with_matrix(left: Sparse, comparison: Comparison, right: Sparse) -> Storage
 
 def _with_number(matrix: Sparse, comparison: Comparison, number: Any) -> Storage:
     value, dtype = _common(number, matrix.dtype)
-    fills = _fills(comparison, value, repr(value))
-    with matrix.storage.working() as context:
-        pattern, values = matrix.entries()
-        entries = pattern, joined(context, values, comparison, value, dtype)
-        if fills:
-            return Storage(*compressed(context, filled(entries, background=True)))
-        return Storage(*without_zeros(context, entries))
+    return against_number(matrix, comparison, value, dtype, _fills(comparison, value, repr(value)))
 
 
 def _common(scalar: Any, dtype: DType) -> tuple[Scalar, DType]:

@@ -1,4 +1,4 @@
-"""Functions of one matrix that keep its zeros, and so its pattern."""
+"""Functions of one matrix, element by element."""
 
 import math
 from collections.abc import Callable
@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from sparsegpu.algebra.filtering import compressed, without_zeros
 from sparsegpu.algebra.mapping import applied, joined
 from sparsegpu.dense.elementwise.copy import start_copy
-from sparsegpu.dense.tiles import Arithmetic, Binary, Function, Unary
+from sparsegpu.dense.tiles import Arithmetic, Binary, Function, Operator, Unary
 from sparsegpu.matrix.methods.operands import Sparse, UnsupportedError
 from sparsegpu.matrix.sources import integer
 from sparsegpu.runtime import dtypes
 from sparsegpu.runtime.arrays import view_of
 from sparsegpu.runtime.context import LaunchContext
-from sparsegpu.runtime.dtypes import FLOAT32, FLOAT64, DType
+from sparsegpu.runtime.dtypes import FLOAT32, FLOAT64, DType, Scalar
+from sparsegpu.structure.entries import filled
 from sparsegpu.structure.storage import Storage
 
 _FUNCTIONS: dict[str, Unary | Function] = {it.name.lower(): it for it in (*Unary, *Function)}
@@ -26,6 +28,16 @@ def mapped(matrix: Sparse, make: Callable[[LaunchContext, Any], Any]) -> Storage
     with matrix.storage.working() as context:
         pattern, values = matrix.entries()
         return Storage(pattern, make(context, values))
+
+
+def against_number(matrix: Sparse, operator: Operator, number: Scalar, dtype: DType, background: Scalar) -> Storage:
+    """Without zeros. `background` is what the operator gives where the matrix has no entry."""
+    with matrix.storage.working() as context:
+        pattern, values = matrix.entries()
+        entries = pattern, joined(context, values, operator, number, dtype)
+        if background:
+            return Storage(*compressed(context, filled(entries, background=background)))
+        return Storage(*without_zeros(context, entries))
 
 
 def cast(matrix: Sparse, dtype: DType) -> Storage:
