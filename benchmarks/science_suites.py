@@ -210,8 +210,11 @@ def _laplacian(a: torch.Tensor, shift: float) -> cusp.csr_matrix:
     return result
 
 
-def _cg(make: Callable[[], torch.Tensor], times: Times) -> None:
+def _cg(make: Callable[[], torch.Tensor], times: Times, is_weighted: bool = False) -> None:
     a = _laplacian(make(), 0.01)
+    if is_weighted:
+        scale = cusp.diags(cupy.linspace(1, 1.1, a.shape[0]))
+        a = (scale @ a @ scale).tocsr()
     b, ours = cupy.from_dlpack(torch.randn(a.shape[0], device="cuda", dtype=torch.float64)), sparsegpu.CSRArray(a)
     for who, solve in (("cupy", partial(culinalg.cg, a)), ("plain", lambda b, **k: sparsegpu.linalg.cg(ours, b, **k))):
         times[who] = wall_us(lambda: solve(b, rtol=1e-8), ours.clear_cache)
@@ -243,4 +246,12 @@ def solvers() -> Cases:
         "cg, stencil of 1.4 million": partial(_cg, lambda: matrices.mesh(112, 1)),
         "eigsh, 20,000 nodes": partial(_eigsh, lambda: matrices.graph(20_000, 400_000, 0.8, 20, 0.8)),
         "eigsh, 500,000 nodes": partial(_eigsh, lambda: matrices.graph(500_000, 15_000_000, 0.8, 20, 0.8)),
+    }
+
+
+def weighted() -> Cases:
+    """The stencils of `solvers`, with weights that float32 can't hold, so that `cg` has no narrower copy to read."""
+    return {
+        "cg, stencil of 260,000": partial(_cg, lambda: matrices.mesh(64, 1), is_weighted=True),
+        "cg, stencil of 1.4 million": partial(_cg, lambda: matrices.mesh(112, 1), is_weighted=True),
     }
