@@ -72,6 +72,7 @@ class Case:
         if self.streams and self.library in ("CuPy", "PyTorch", "DLPack", "interface"):
             self.streams.fill_late(placed)
         elif self.streams:
+            self.streams.kept.append(placed)  # as the manual asks of PyCUDA's operands, if other streams use their pool
             self.streams.cupy.synchronize()
         return placed
 

@@ -29,7 +29,7 @@ class Streams:
 
     def __init__(self, slot, rng):
         self.cupy, self.torch, self.building = (_stream(slot, turn) for turn in (0, *rng.integers(0, [2, 3])))
-        self._kept = []
+        self.kept = []  # until the case ends
 
     @contextlib.contextmanager
     def current(self):
@@ -37,7 +37,7 @@ class Streams:
             try:
                 yield
             finally:
-                for stream in self.cupy, self.torch, self.building:
+                for stream in self.cupy, self.torch, self.building, type(self.cupy).null:
                     stream.synchronize()
 
     def of(self, placed):
@@ -45,7 +45,7 @@ class Streams:
 
     def fill_late(self, placed):
         """The array holds NaNs until its own stream gets to it, so work on any other stream goes wrong."""
-        self._kept += placed, (contents := placed.buffer.copy())
+        self.kept += placed, (contents := placed.buffer.copy())
         placed.buffer.fill(0xFF)
         self.cupy.synchronize()
         with self.of(placed) as stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
